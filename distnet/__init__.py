@@ -1,0 +1,43 @@
+"""distnet: data-parallel neural network training on NumPy and MPI."""
+
+from .core.context import Context
+from .core.errors import FormatError, LaunchError, MismatchError, NonFiniteError, RankError, ShapeError
+from .core.function import ParametricFunction
+from .costs.check import check_gradients
+from .costs.cost import Cost
+from .costs.cross_entropy import BinaryCrossEntropy, CrossEntropy
+from .costs.loss import MAE, MSE, Huber, Loss
+from .costs.metrics import Accuracy, ConfusionMatrix, MeanAbsoluteError, Metric, RootMeanSquaredError, RSquared, TopKAccuracy
+from .costs.regularizers import L1, L2, MaxNorm, Regularizer
+from .data.dataset import LocalShard
+from .data.sharing import shared
+from .data.sources import Concatenated, Source
+from .distributed import job as _job
+from .distributed.job import world
+from .formats.model_file import load, save
+from .layers.activations import GELU, Identity, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
+from .layers.convolution import Conv1D, Conv2D
+from .layers.dense import Dense
+from .layers.dropout import Dropout
+from .layers.embedding import Embedding
+from .layers.graph import Graph, Input, Residual, Sequential
+from .layers.merging import Add, Concatenate, Multiply
+from .layers.normalization import BatchNorm, LayerNorm, Standardize
+from .layers.pooling import AveragePool1D, AveragePool2D, GlobalAveragePool, MaxPool1D, MaxPool2D, Upsample2D
+from .layers.shaping import Flatten, Reshape
+from .summary import summary
+from .optimizers.optimizer import Optimizer
+from .optimizers.rules import LAMB, SGD, Adam, AdamW, RMSprop
+from .optimizers.schedules import CosineDecay, StepDecay, Warmup
+from .training.callbacks import Callback, EarlyStopping, ReduceOnPlateau, SaveBest
+from .training.evaluation import evaluate, predict
+from .training.fit import fit, stochastic_gradient_descent
+from .training.history import History
+from .training.state import State
+from .training.trainer import Trainer
+
+__version__ = "0.1.0"
+
+__all__ = ["Accuracy", "Adam", "AdamW", "Add", "AveragePool1D", "AveragePool2D", "BatchNorm", "BinaryCrossEntropy", "Callback", "Concatenate", "Concatenated", "ConfusionMatrix", "Context", "Conv1D", "Conv2D", "CosineDecay", "Cost", "CrossEntropy", "Dense", "Dropout", "EarlyStopping", "Embedding", "Flatten", "FormatError", "GELU", "GlobalAveragePool", "Graph", "History", "Huber", "Identity", "Input", "L1", "L2", "LAMB", "LaunchError", "LayerNorm", "LeakyReLU", "LocalShard", "Loss", "MAE", "MSE", "MaxNorm", "MaxPool1D", "MaxPool2D", "MeanAbsoluteError", "Metric", "MismatchError", "Multiply", "NonFiniteError", "Optimizer", "ParametricFunction", "RMSprop", "RSquared", "RankError", "ReLU", "ReduceOnPlateau", "Regularizer", "Reshape", "Residual", "RootMeanSquaredError", "SGD", "SaveBest", "Sequential", "ShapeError", "SiLU", "Sigmoid", "Softmax", "Softplus", "Source", "Standardize", "State", "StepDecay", "Tanh", "TopKAccuracy", "Trainer", "Upsample2D", "Warmup", "check_gradients", "evaluate", "fit", "load", "predict", "save", "shared", "stochastic_gradient_descent", "summary", "world"]
+
+_job.prepare()

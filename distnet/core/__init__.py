@@ -1,0 +1,1 @@
+"""The parametric-function protocol, and what one pass over a batch needs."""

@@ -1,0 +1,116 @@
+"""Walk nested functions, and name their arrays: `"2.1.weight"`."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .errors import ShapeError
+
+if TYPE_CHECKING:
+    from .function import ParametricFunction
+
+
+class Structure:
+    """Counts the changes to any model's layers, settings or arrays that outdate recorded tapes."""
+
+    version = 0
+
+
+class Watched:
+    """An object whose settings are compiled into tapes, so that changing one must outdate them."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        Structure.version += name in vars(self)
+        super().__setattr__(name, value)
+
+
+def walk(root: ParametricFunction) -> Iterator[tuple[str, ParametricFunction]]:
+    """Each function once, parents first, with the prefix of its names: `""`, `"0."`, `"2.1."`."""
+    seen, pending = set(), [("", root)]
+    while pending:
+        prefix, function = pending.pop()
+        if id(function) not in seen:
+            seen.add(id(function))
+            yield prefix, function
+            pending += [(f"{prefix}{name}.", child) for name, child in reversed(function.children().items())]
+
+
+def owned_arrays(root: ParametricFunction, store: str) -> Iterator[tuple[str, ParametricFunction, str, Any]]:
+    """Each array once, as its full name, its owner, its name there, and itself."""
+    seen = set()
+    for prefix, function in walk(root):
+        for name, array in getattr(function, store).items():
+            if id(array) not in seen:
+                seen.add(id(array))
+                yield prefix + name, function, name, array
+
+
+def matching(names: Iterable[str], pattern: str, purpose: str) -> list[str]:
+    names = list(names)
+    if found := [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]:
+        return found
+    raise ValueError(f"{purpose}: {pattern!r} matches no parameter; the model has {', '.join(names) or 'none'}")
+
+
+class NamedArrays(MutableMapping[str, np.ndarray]):
+    """A live view of a function's parameters or buffers, its children's included.
+
+    Assigning to a name copies into its array, so that no reference to that array goes stale.
+    """
+
+    def __init__(self, function: ParametricFunction, store: str) -> None:
+        self._function, self._store = function, store
+        self._own = getattr(function, store)
+
+    def _all(self) -> dict[str, np.ndarray]:
+        return {name: array for name, _, _, array in owned_arrays(self._function, self._store)}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name in self._own:
+            return self._own[name]
+        for child_name, child in self._function.children().items():
+            if isinstance(name, str) and name.startswith(f"{child_name}."):
+                below = NamedArrays(child, self._store).get(name[len(child_name) + 1 :])
+                if below is not None:
+                    return below
+        raise KeyError(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        current = self.get(name)
+        if current is value:
+            return
+        if current is None and self._function.is_built_in:
+            raise KeyError(f"there is no {name!r}; the names are {', '.join(self)}")
+        if current is None or any(value is held for held in vars(self._function).values()):
+            self._own[name] = value
+            Structure.version += 1
+        elif np.shape(value) != np.shape(current):
+            raise ShapeError(f"{name!r} has shape {np.shape(current)}, and cannot take one of {np.shape(value)}")
+        else:
+            current[...] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._own[name]
+        Structure.version += 1
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all())
+
+    def __len__(self) -> int:
+        return len(self._all())
+
+    def items(self) -> Any:
+        return self._all().items()
+
+    def values(self) -> Any:
+        return self._all().values()
+
+    def copy(self) -> dict[str, np.ndarray]:
+        return self._all()
+
+    def __repr__(self) -> str:
+        return repr(self._all())

@@ -1,0 +1,1 @@
+"""Losses, regularizers, metrics, and the cost that ties them to a model."""

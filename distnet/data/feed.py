@@ -1,0 +1,95 @@
+"""This rank's rows for each step of an epoch."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .dataset import Dataset
+from .order import Order
+from .prefetch import ChunkReader, PageAdvisor
+from .sources import ArraySource, read_rows
+
+_BLOCK_BYTES, _MOST_BLOCK_ROWS, _MOST_BLOCK_STEPS = 1 << 23, 1 << 15, 256
+
+
+class Part(NamedTuple):
+    """This rank's share of a batch, or of a micro-batch, of `rows` rows."""
+
+    rows: int
+    first_row: int  # its place in the global batch
+    numbers: Any  # of its rows in the data; with none, `arrays` hold one row to stand in
+    arrays: Sequence[np.ndarray]  # one for each source: its rows, or the whole table to gather them from
+    is_table: bool = False
+
+
+def cut_batches(starts: np.ndarray, stops: np.ndarray, micro_batch_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each micro-batch, the start of its batch and its own start and stop."""
+    micro_starts = starts[:, None] + np.arange(0, int((stops - starts).max()), micro_batch_size)
+    batch, micro = np.nonzero(micro_starts < stops[:, None])
+    first = micro_starts[batch, micro]
+    return starts[batch], first, np.minimum(first + micro_batch_size, stops[batch])
+
+
+class Feed:
+    """Works in blocks of steps, and prepares the next block while this one trains."""
+
+    def __init__(self, dataset: Dataset, order: Order, ranks: int, micro_batch_size: int | None, gathers: bool) -> None:
+        self._dataset, self._order = dataset, order
+        self._micro_batch_size = micro_batch_size or order.batch_size
+        tables = [source.table() if isinstance(source, ArraySource) else None for source in dataset.sources]
+        is_direct = all(table is not None for table in tables)
+        self._tables: Any = tuple(tables) if is_direct and gathers else None
+        self._readers: list[Callable[[np.ndarray], np.ndarray]] = []
+        for source, name, table in zip(dataset.sources, dataset.names, tables, strict=True):
+            edges, plain = source.chunk_edges(), source if table is None or source.dtype == bool else ArraySource(table)
+            self._readers.append(functools.partial(read_rows, plain, name) if edges is None else ChunkReader(source, name, edges).read)
+        self._advisor = PageAdvisor(dataset.sources)
+        self._reader_thread = None if is_direct else ThreadPoolExecutor(1, "distnet-reader")
+        own_rows = max(1, order.batch_size * dataset.local_rows // dataset.rows if dataset.is_local else order.batch_size // ranks)
+        block_rows = min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // sum(source.row_bytes for source in dataset.sources))
+        self._block_places = order.batch_size * min(_MOST_BLOCK_STEPS, max(1, block_rows // own_rows))
+        self._coming: tuple[tuple[int, int], Callable[[], list[list[Part]]]] | None = None
+
+    def batches(self, epoch: int, place: int) -> Iterator[list[Part]]:
+        """The parts of each batch from `place` to the end of the epoch."""
+        for start in range(place, self._dataset.rows, self._block_places):
+            is_prepared = self._coming and self._coming[0] == (epoch, start)
+            block = (self._coming[1] if self._coming and is_prepared else self._prepare(epoch, start))()
+            following = start + self._block_places
+            key = (epoch, following) if following < self._dataset.rows else (epoch + 1, 0)
+            self._coming = key, self._prepare(*key)
+            yield from block
+
+    def _prepare(self, epoch: int, start: int) -> Callable[[], list[list[Part]]]:
+        size, total = self._order.batch_size, self._dataset.rows
+        batch_starts = np.arange(start, min(start + self._block_places, total), size)
+        batch_starts, starts, stops = cut_batches(batch_starts, np.minimum(batch_starts + size, total), self._micro_batch_size)
+        before, firsts, counts = self._order.own_part(starts, stops)
+        ends = counts.cumsum()
+        numbers = self._order.rows_at(np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1]), epoch)
+        self._advisor.announce(numbers)
+        plan = np.stack([starts == batch_starts, stops - starts, starts - batch_starts + before, ends - counts, ends], 1).tolist()
+        assemble = functools.partial(self._assemble, plan, numbers)
+        return self._reader_thread.submit(assemble).result if self._reader_thread else assemble
+
+    def _assemble(self, plan: list[list[int]], numbers: np.ndarray) -> list[list[Part]]:
+        arrays = [read(numbers) for read in self._readers] if self._tables is None and len(numbers) else []
+        batches: list[list[Part]] = []
+        for starts_batch, rows, first_row, start, stop in plan:
+            if starts_batch:
+                batches.append([])
+            if start == stop:
+                part = Part(rows, 0, (), self._dataset.first_row)
+            elif self._tables:
+                part = Part(rows, first_row, numbers[start:stop], self._tables, True)
+            else:
+                part = Part(rows, first_row, numbers[start:stop], [array[start:stop] for array in arrays])
+            batches[-1].append(part)
+        return batches
+
+    def close(self) -> None:
+        if self._reader_thread:
+            self._reader_thread.shutdown(cancel_futures=True)

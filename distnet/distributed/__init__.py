@@ -1,0 +1,1 @@
+"""The communicator (one process, or MPI) and the ways to combine gradients."""

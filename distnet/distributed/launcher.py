@@ -1,0 +1,67 @@
+"""What the environment says about how this process was started, before MPI is."""
+
+import multiprocessing
+import os
+from dataclasses import dataclass
+
+# Children inherit a launcher's variables. These marks tell them that they are not the rank.
+_IMPORTED, _STARTED = "DISTNET_IMPORTED_BY", "DISTNET_MPI_STARTED_BY"
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: str
+    rank: int
+    size: int | None  # PMIx does not say
+    ranks_on_node: int | None
+
+
+def _number(name: str) -> int | None:
+    # Slurm writes lists such as "4(x2),3", whose first entry is the largest.
+    digits = os.environ.get(name, "").replace("(", ",").partition(",")[0]
+    return int(digits) if digits.isdigit() else None
+
+
+def _from_variables() -> Launch | None:
+    """`mpirun` inside a Slurm job also sees Slurm's variables, so its own come first.
+
+    `SLURM_NTASKS` is ignored: a batch script, which is no rank, has it too.
+    """
+    slurm_local = _number("SLURM_STEP_TASKS_PER_NODE")
+    for launcher, rank, size, local in (
+        ("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", _number("OMPI_COMM_WORLD_LOCAL_SIZE")),
+        ("MVAPICH's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", _number("MV2_COMM_WORLD_LOCAL_SIZE")),
+        ("a PMI launcher (MPICH's mpiexec, or srun --mpi=pmi2)", "PMI_RANK", "PMI_SIZE", _number("MPI_LOCALNRANKS") or slurm_local),
+        ("Slurm's srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", slurm_local),
+    ):
+        if count := _number(size):
+            return Launch(launcher, _number(rank) or 0, count, local)
+    for launcher, rank in (("a PMIx launcher", "PMIX_RANK"), ("Cray's launcher", "PALS_RANKID"), ("Cray's aprun", "ALPS_APP_PE")):
+        if (number := _number(rank)) is not None:
+            return Launch(launcher, number, None, _number("PALS_LOCAL_SIZE"))
+    return None
+
+
+def _marked_by_parent(mark: str, launch: Launch) -> bool:
+    process, _, described = os.environ.get(mark, "").partition(" ")
+    return described == repr(launch) and process != str(os.getpid())
+
+
+def detect() -> Launch | None:
+    """The launch that this process is one of several ranks of, if any."""
+    launch = _from_variables()
+    if launch is None or launch.size == 1 or multiprocessing.parent_process() or _marked_by_parent(_STARTED, launch):
+        return None
+    return launch
+
+
+def is_first_to_import(launch: Launch) -> bool:
+    """False in a helper program that a rank runs, which must leave the rank's MPI connection alone."""
+    if _marked_by_parent(_IMPORTED, launch):
+        return False
+    os.environ[_IMPORTED] = f"{os.getpid()} {launch!r}"
+    return True
+
+
+def mark_started(launch: Launch) -> None:
+    os.environ[_STARTED] = f"{os.getpid()} {launch!r}"

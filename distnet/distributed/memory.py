@@ -1,0 +1,57 @@
+"""Memory that the ranks of a node share.
+
+It is an anonymous file, so it has no name to leave behind when a job is killed, does not depend on
+the size of /dev/shm, and is freed with the last array that views it. No rank waits to release it.
+"""
+
+import mmap
+import os
+import secrets
+
+import numpy as np
+
+from ..kernels.runtime.workspace import aligned_zeros
+from .communicator import Communicator
+
+
+def _create(size: int, name: str, reserve: bool) -> int:
+    descriptor = os.memfd_create(name)
+    try:
+        os.ftruncate(descriptor, size)
+        if reserve:
+            os.posix_fallocate(descriptor, 0, size)  # fail now, and not with SIGBUS at the first write
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _open(path: str, name: str) -> int:
+    if name not in os.readlink(path):  # in another PID namespace the path names a stranger's file
+        raise FileNotFoundError(path)
+    return os.open(path, os.O_RDWR)
+
+
+def shared_bytes(communicator: Communicator, size: int, reserve: bool = True) -> np.ndarray | None:
+    """Zeros that each node's ranks share, or `None` on every rank if some node cannot have them."""
+    node, memory, descriptor, where = communicator.node, None, None, None
+    if node.size > 1 and node.rank == 0 and hasattr(os, "memfd_create"):
+        name = f"distnet-{secrets.token_hex(8)}"
+        try:
+            descriptor = _create(max(1, size), name, reserve)
+            where = f"/proc/{os.getpid()}/fd/{descriptor}", name
+        except OSError:
+            pass
+    try:
+        if where := node.share(where):
+            descriptor = descriptor if descriptor is not None else _open(*where)
+            memory = np.frombuffer(mmap.mmap(descriptor, max(1, size)), np.uint8)[:size]
+    except OSError:
+        pass
+    failures = np.array([node.size > 1 and memory is None], np.int64)
+    communicator.sum_in_place(failures)
+    if descriptor is not None:
+        os.close(descriptor)
+    if failures[0]:
+        return None
+    return memory if node.size > 1 else aligned_zeros((size,), np.uint8)

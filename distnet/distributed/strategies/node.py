@@ -1,0 +1,91 @@
+"""Ranks on one node: each sums and updates its slice of the model in one pass over shared memory."""
+
+from time import perf_counter
+from typing import Self
+
+import numpy as np
+
+from ...core.flat import Layout, Span
+from ...kernels.barrier import WORDS_PER_MEMBER, Barrier
+from ...kernels.elementwise import Summed, assign
+from ...kernels.runtime.tape import Tape
+from ...kernels.runtime.workspace import Workspace
+from ..communicator import Communicator
+from ..memory import shared_bytes
+from .strategy import SQUARES, STATUS_SIZE, Options, Strategy
+
+_SPINS_BEFORE_YIELD = 4000
+
+
+class Window:
+    """A node's one copy of the weights, and a gradient and a status for each of its ranks."""
+
+    def __init__(self, node: Communicator, layout: Layout, memory: np.ndarray) -> None:
+        self._node = node
+        counts, numbers, models = np.split(memory, np.cumsum(self._sizes(node, layout))[:-1])
+        self.statuses, self._addends = numbers.view(np.float64).reshape(2, node.size, STATUS_SIZE)
+        buffers = models.view(layout.dtype).reshape(node.size + 1, layout.size)
+        self.weights, self.gradients = buffers[0], buffers[1:]
+        self._barrier = Barrier(counts.view(np.int64), node.rank, 0 if node.is_oversubscribed else _SPINS_BEFORE_YIELD)
+
+    @staticmethod
+    def _sizes(node: Communicator, layout: Layout) -> list[int]:
+        models = (node.size + 1) * layout.size * layout.dtype.itemsize
+        return [8 * node.size * WORDS_PER_MEMBER, 2 * 8 * node.size * STATUS_SIZE, models]
+
+    @classmethod
+    def open(cls, communicator: Communicator, layout: Layout) -> Self | None:
+        memory = shared_bytes(communicator, sum(cls._sizes(communicator.node, layout)))
+        return None if memory is None else cls(communicator.node, layout, memory)
+
+    def wait(self) -> float:
+        """A barrier for the node. Returns the seconds that it took."""
+        start = perf_counter()
+        if not self._barrier.arrive():
+            self._node.wait_until(self._barrier.has_passed)
+        return perf_counter() - start
+
+    def sum(self, value: float, column: int) -> float:
+        """A sum over the node. A column may be used again after the next barrier."""
+        self._addends[self._node.rank, column] = value
+        self.wait()
+        return sum(self._addends[:, column].tolist())
+
+
+class NodeStrategy(Strategy):
+    """The weights live in the window, and each rank of a node owns a part of them."""
+
+    def __init__(self, communicator: Communicator, layout: Layout, window: Window) -> None:
+        super().__init__(communicator, layout)
+        self.window, self.owners = window, communicator.node
+        self.weights, self.gradient = window.weights, window.gradients[self.owners.rank]
+
+    def sum_over_owners(self, value: float) -> float:
+        return self.window.sum(value, column=0)
+
+    def publish(self) -> None:
+        self.waiting += self.window.wait()
+
+
+class SharedMemory(NodeStrategy):
+    name = "shared memory"
+    keeps_weights_identical = True
+
+    def __init__(self, communicator: Communicator, layout: Layout, options: Options, window: Window) -> None:
+        super().__init__(communicator, layout, window)
+        self.owned = [layout.split((0, layout.size), communicator.size, options.whole_parameters)[communicator.rank]]
+        self.status, self._totals = window.statuses[communicator.rank], np.zeros(STATUS_SIZE)
+        # Each rank vouches for its own gradient, so that nothing is read twice after the barrier.
+        self._check = self._squares_tape([(0, layout.size)], self.status[SQUARES:])
+        self._add_statuses = Tape(Workspace())
+        with self._add_statuses.recording(run=False):
+            assign(self._totals, Summed(window.statuses))
+
+    def exchange(self) -> list[float]:
+        self._check.replay()
+        self.waiting += self.window.wait()
+        self._add_statuses.replay()
+        return self._totals.tolist()
+
+    def terms(self, span: Span) -> Summed:
+        return Summed(self.window.gradients[:, slice(*span)])

@@ -1,0 +1,112 @@
+"""What the trainer needs from a way to combine gradients."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ...core.flat import Layout, Span
+from ...kernels.compression import compress, expand
+from ...kernels.elementwise import Summed
+from ...kernels.runtime.tape import Tape
+from ...kernels.runtime.workspace import Workspace, aligned_zeros
+from ...kernels.totals import square, total
+from ..communicator import SINGLE, Communicator
+
+# The numbers that ride along with a gradient, so that agreeing on them costs no further call.
+LOSS, WEIGHT, SQUARES, SAVE, STOP = range(5)
+STATUS_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    strategy: str = "auto"
+    compression: str | None = None
+    sync_every: int | None = None
+    whole_parameters: bool = False
+
+
+class Strategy:
+    """A step writes `gradient` and `status`, calls `exchange`, updates `owned` weights, and calls `publish`."""
+
+    name: ClassVar[str]
+    weights: np.ndarray
+    gradient: np.ndarray
+    status: np.ndarray
+    keeps_weights_identical: ClassVar[bool] = False
+
+    def __init__(self, communicator: Communicator, layout: Layout) -> None:
+        self.communicator, self.layout = communicator, layout
+        self.owned: list[Span] = [(0, layout.size)]
+        self.owners = SINGLE  # the ranks whose `owned` spans make up one whole model
+        self.drifting = SINGLE  # the ranks whose optimizer states differ
+        self.waiting = 0.0  # seconds spent on slower ranks, as far as they can be told from transfer
+
+    def overlapping(self) -> AbstractContextManager[Callable[[int], None] | None]:
+        """Surrounds the recording of backward. What it gives is told each parameter that was written."""
+        return nullcontext()
+
+    def exchange(self) -> list[float]:
+        """Make `terms` ready, and return the sum of all ranks' status, the same on each.
+
+        Its `SQUARES` is not finite if the gradient is not.
+        """
+        raise NotImplementedError
+
+    def terms(self, span: Span) -> np.ndarray | Summed:
+        """The global gradient of an owned span."""
+        return self.gradient[slice(*span)]
+
+    def gradient_weight(self, totals: list[float]) -> float:
+        """The weight of the rows that `terms` sums over."""
+        return totals[WEIGHT]
+
+    def sum_over_owners(self, value: float) -> float:
+        self.owners.sum_in_place(totals := np.array([value]))
+        return float(totals[0])
+
+    def publish(self) -> None:
+        """Return once `weights` is whole on this rank."""
+
+    def is_in_sync(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        """Make the replicas equal, where the strategy lets them drift."""
+
+    def weights_changed(self) -> None:
+        """Note that `weights` was set from outside a step."""
+
+    def close(self) -> None:
+        """Release what is local to this rank."""
+
+    def _squares_tape(self, spans: list[Span], out: np.ndarray) -> Tape:
+        tape = Tape(Workspace())
+        with tape.recording(run=False):
+            for span in spans:
+                total(square, self.gradient[slice(*span)], out, accumulate=True)
+        return tape
+
+
+class Transfer:
+    """A sum of one array over some ranks: as it is, or in 16 bits with the rounding fed back."""
+
+    def __init__(self, communicator: Communicator, array: np.ndarray, compressed: bool) -> None:
+        self._communicator, self._sent = communicator, array
+        self._before, self._after = Tape(Workspace()), Tape(Workspace())
+        if compressed and communicator.size > 1:
+            self._sent = aligned_zeros(array.shape, np.uint16)
+            with self._before.recording(run=False):
+                compress(array, aligned_zeros(array.shape, array.dtype), self._sent)
+            with self._after.recording(run=False):
+                expand(self._sent, array)
+
+    def start(self) -> None:
+        self._before.replay()
+        self._is_done = self._communicator.start_sum(self._sent)
+
+    def finish(self) -> None:
+        self._communicator.wait_until(self._is_done)
+        self._after.replay()

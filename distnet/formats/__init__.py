@@ -1,0 +1,1 @@
+"""Files: models, checkpoints and exports. Reading one never runs code from it."""

@@ -1,0 +1,81 @@
+"""A model's structure as JSON: a list of layers, each after those that it holds."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core.arguments import float_type
+from ..core.function import ParametricFunction
+from ..core.layer import Layer
+from ..core.tree import walk
+from ..kernels.runtime.workspace import aligned_zeros
+
+DEEPEST_NESTING, MOST_LAYER_USES, LARGEST_PLAIN_SIZE = 64, 100_000, 1 << 16
+
+
+class OwnLayerError(ValueError):
+    """The file names a layer whose code only the user's script has."""
+
+
+def describe(model: ParametricFunction) -> dict[str, Any]:
+    layers: list[dict[str, Any]] = []
+    numbers: dict[int, int] = {}
+
+    def visit(function: ParametricFunction) -> int:
+        if id(function) not in numbers:
+            name = type(function).__name__
+            entry: dict[str, Any] = {"type": name, "users_own": True}
+            if isinstance(function, Layer) and Layer.by_name.get(name) is type(function):
+                entry = {"type": name, "settings": function.settings(), "parts": list(map(visit, function.parts()))}
+            numbers[id(function)] = len(layers)
+            layers.append(entry)
+        return numbers[id(function)]
+
+    visit(model)
+    return {"dtype": model.dtype.name, "layers": layers, "frozen": sorted(model.frozen)}
+
+
+def _largest_number(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return max(map(_largest_number, value.values() if isinstance(value, dict) else value), default=0)
+    return abs(value) if isinstance(value, int) else 0
+
+
+def _build_layers(entries: list[dict[str, Any]], values_in_file: int) -> ParametricFunction:
+    built: list[tuple[ParametricFunction, int, int]] = []  # with its depth, and the layers one pass runs
+    if len(entries) > MOST_LAYER_USES:
+        raise ValueError(f"it lists {len(entries)} layers, and the limit is {MOST_LAYER_USES}")
+    for entry in entries:
+        if entry.get("users_own"):
+            raise OwnLayerError(entry["type"])
+        if entry["type"] not in Layer.by_name:
+            raise ValueError(f"there is no layer called {entry['type']!r}")
+        limit = 1 << 31 if entry["type"] == "Reshape" else max(LARGEST_PLAIN_SIZE, values_in_file, len(entry["parts"]) * 2)
+        if (largest := _largest_number(entry["settings"])) > limit:
+            raise ValueError(f"a {entry['type']} declares a size of {largest}")
+        parts = [built[number] for number in entry["parts"]]
+        depth, uses = 1 + max((part[1] for part in parts), default=0), 1 + sum(part[2] for part in parts)
+        if depth > DEEPEST_NESTING or uses > MOST_LAYER_USES:
+            raise ValueError(f"it nests deeper than {DEEPEST_NESTING}, or runs more than {MOST_LAYER_USES} layers")
+        built.append((Layer.by_name[entry["type"]].from_settings(entry["settings"], [part[0] for part in parts]), depth, uses))
+    return built[-1][0]
+
+
+def build(architecture: dict[str, Any], tensors: dict[str, np.ndarray]) -> ParametricFunction:
+    """Layers allocate on first use, so the sizes that they declare are checked before any memory is."""
+    dtype, unused = float_type(architecture["dtype"]), dict(tensors)
+    model = _build_layers(architecture["layers"], sum(array.size for array in tensors.values()))
+    for prefix, layer in walk(model):
+        vars(layer)["_dtype"] = dtype
+        for store, shapes in layer.shapes().items():  # type: ignore[attr-defined]
+            arrays = vars(layer)[store] = {}
+            for name, shape in shapes.items():
+                found = unused.pop(prefix + name, None)
+                kinds = (dtype,) if store == "own_parameters" else (np.float32, np.float64)
+                if found is None or found.shape != shape or found.dtype not in kinds:
+                    raise ValueError(f"it lacks {prefix + name!r} with shape {shape} and type {dtype}")
+                arrays[name] = aligned_zeros(shape, found.dtype)
+                arrays[name][...] = found
+    if unused:
+        raise ValueError(f"no layer has a place for {', '.join(list(unused)[:5])}")
+    return model.freeze(*architecture["frozen"]) if architecture["frozen"] else model

@@ -1,0 +1,104 @@
+"""Random numbers and orders as pure functions of a key, so any rank can compute any part of them."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .runtime.launch import Kernel
+from .runtime.tape import empty, launch, unrecorded
+from .runtime.threads import share
+from .runtime.tracing import Value, traced
+from .vectors import lane_numbers, lanes, load, store, where
+
+_ROUNDS, _SMALLEST_SIDE = 8, 8
+
+
+def derive_key(*parts: object) -> int:
+    """A 63-bit key from integers and strings."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+@traced
+def _mix(key: Any, counter: Any) -> Any:
+    """Output number `counter` of the SplitMix64 generator that starts at `key`."""
+    x = key.view(np.uint64) + (counter.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return (x ^ (x >> 31)).view(np.int64)
+
+
+def _mix32(x: Value) -> Value:
+    """MurmurHash3's finalizer: 32-bit products are the ones that vector units do quickly."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@traced
+def _uniform(like: Any, row_key: Any, column: Any) -> Any:
+    """Numbers in [0, 1) with 24 random bits, the same in float32 and float64."""
+    columns = (lane_numbers(like.lanes) + column).view(np.uint32)
+    bits = _mix32(_mix32(columns + row_key) ^ (row_key >> 32))
+    return (bits >> 8).view(np.int32).astype(like.dtype) * 2.0**-24
+
+
+@Kernel
+def _map(
+    task: Any, function: Any, x: Any, out: Any, setting: float, place: Any, stream: int, rows: int, columns: int
+) -> None:
+    key = _mix(_mix(place[0], place[1]), stream)
+    for row in range(*share(task, rows)):
+        row_key = _mix(key, place[2] + row)
+        for at in range(0, columns, lanes(x)):
+            value = load(x, row * columns + at, columns - at)
+            result = function(value, _uniform(value, row_key, at), setting)
+            store(out, row * columns + at, result, columns - at)
+
+
+def apply_random(
+    function: Callable[..., Any], x: np.ndarray, setting: float, place: np.ndarray, stream: int, rows: int
+) -> np.ndarray:
+    """`function(x, uniform, setting)` for contiguous `x`, seen as `rows` rows.
+
+    `place` holds a key, the step and the first row's place in the global batch.
+    """
+    out = empty(x.shape, x.dtype)
+    launch(_map, function, x, out, float(setting), place, stream, rows, x.size // max(1, rows), work=x.size)
+    return out
+
+
+@traced
+def _scramble(high: Any, low: Any, side: Any, key: Any) -> Any:
+    """A Feistel network: a permutation of the pairs of numbers below `side`."""
+    for round_number in range(_ROUNDS):
+        hashed = _mix(key, low * _ROUNDS + round_number).view(np.uint64)
+        moved = high + (((hashed >> 32) * side) >> 32)
+        high, low = low, where(moved < side, moved, moved - side)
+    return high, low
+
+
+@Kernel
+def _permute(task: Any, indices: Any, sizes: Any, groups: Any, stride: int, key: int, out: Any, count: int) -> None:
+    for at in range(*share(task, count)):
+        size, group_key = sizes[at * stride], _mix(key, groups[at * stride])
+        side = max(_SMALLEST_SIDE, int(math.sqrt(size)) + 1)
+        high, low = _scramble(indices[at] // side, indices[at] % side, side, group_key)
+        while high * side + low >= size:  # walking on until it lands inside keeps it one to one
+            high, low = _scramble(high, low, side, group_key)
+        out[at] = high * side + low
+
+
+def permuted(indices: np.ndarray, sizes: np.ndarray | int, key: int, groups: np.ndarray | int = 0) -> np.ndarray:
+    """Entries `indices` of a random permutation of `range(size)`, without building it.
+
+    Given arrays of sizes and groups, each index uses its own group's permutation.
+    """
+    indices, sizes, groups = (np.ascontiguousarray(x, np.int64) for x in (indices, sizes, groups))
+    out = np.empty_like(indices)
+    with unrecorded():
+        launch(_permute, indices, sizes, groups, sizes.size > 1, key, out, indices.size, work=indices.size * 40)
+    return out

@@ -1,0 +1,1 @@
+"""How kernels are compiled, cached, launched, recorded and spread over threads."""

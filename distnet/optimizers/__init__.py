@@ -1,0 +1,1 @@
+"""Update rules over flat slices, and schedules for their learning rate."""

@@ -1,0 +1,112 @@
+"""One optimizer step over the pieces of a model that this rank updates: clip, regularize, step."""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import NonFiniteError
+from ..kernels.elementwise import Summed, assign, identity, multiply, update
+from ..kernels.runtime.tape import Tape, empty, host
+from ..kernels.runtime.workspace import Workspace
+from ..kernels.totals import square, total
+from .optimizer import Optimizer, Rule
+
+
+@dataclass
+class Piece:
+    """A whole parameter in its own shape, or a flat slice of one."""
+
+    name: str
+    weights: np.ndarray
+    terms: np.ndarray | Summed  # the gradient, perhaps still to be summed
+    gradient: np.ndarray  # where the gradient may be written
+    state: dict[str, np.ndarray]
+    regularizers: Sequence[Any]
+
+
+def _is_built_in(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, Rule) and type(optimizer).update is Rule.update
+
+
+def needs_whole_parameters(optimizer: Optimizer, regularizers: Sequence[Any]) -> bool:
+    """A subclass that writes its own `update` does not inherit the right to slices."""
+    declares = _is_built_in(optimizer) or not isinstance(optimizer, Rule) or "elementwise" in vars(type(optimizer))
+    return not (declares and optimizer.elementwise and all(regularizer.elementwise for regularizer in regularizers))
+
+
+class Updater:
+    """`sum_over_owners` adds a number over ranks whose pieces make up one whole model."""
+
+    def __init__(
+        self, optimizer: Optimizer, pieces: list[Piece], regularizers: Sequence[Any], dtype: np.dtype,
+        sum_over_owners: Callable[[float], float] = float
+    ) -> None:
+        self._optimizer, self._sum_over_owners = optimizer, sum_over_owners
+        self._rule: Any = optimizer if _is_built_in(optimizer) else None
+        count = 1 + (len(self._rule.coefficients()) if self._rule else 0)
+        self._numbers, self._pack = np.zeros(count, dtype), struct.Struct(f"{count}{dtype.char}").pack_into
+        self._squares, self._one = np.zeros(1), np.ones((), dtype)
+        self._norm, self._step = Tape(Workspace()), Tape(Workspace())
+        self.failure: str | None = None  # set where users' code produced NaN, which was then not applied
+        self.runs_users_code = not self._rule or not all(each.is_built_in for each in regularizers)
+        with self._norm.recording(run=False):
+            for piece in pieces if optimizer.clip_norm else ():
+                if piece.terms is not piece.gradient:
+                    piece.terms = assign(piece.gradient, piece.terms)
+                total(square, piece.gradient, self._squares, accumulate=True)
+        with self._step.recording(run=False):
+            for piece in pieces:
+                self._trace(piece)
+
+    def apply(self, scale: float) -> None:
+        """Take a step along `scale` times the gradient. The caller counts it."""
+        if limit := self._optimizer.clip_norm:
+            self._squares[0] = 0
+            self._norm.replay()
+            norm = scale * math.sqrt(self._sum_over_owners(float(self._squares[0])))
+            scale *= min(1, limit / (norm + 1e-6))
+        self._pack(self._numbers.data, 0, scale, *(self._rule.coefficients() if self._rule else ()))
+        self._step.replay()
+
+    def _trace(self, piece: Piece) -> None:
+        scale, *coefficients = (self._numbers[index, ...] for index in range(len(self._numbers)))
+        gradient, runs_users_code = piece.terms, not (self._rule and all(r.is_built_in for r in piece.regularizers))
+        before = assign(empty(piece.weights.shape, piece.weights.dtype), piece.weights) if runs_users_code else None
+        if piece.regularizers or not self._rule:
+            update(multiply, (piece.gradient,), gradient, scale)
+            gradient, scale = piece.gradient, self._one
+        for regularizer in piece.regularizers:
+            regularizer.trace_gradient(piece.weights, piece.gradient)
+        if self._rule:
+            self._rule.trace(piece.name, piece.weights, gradient, scale, list(piece.state.values()), coefficients)
+        else:
+            host(lambda: self._run_users_update(piece))
+        for regularizer in piece.regularizers:
+            regularizer.trace_projection(piece.weights)
+        if before is not None:
+            checksum = total(identity, piece.weights, empty((1,), np.float64))
+            host(lambda: math.isfinite(checksum[0]) or self._undo(piece, before))
+
+    def _run_users_update(self, piece: Piece) -> None:
+        state = dict(piece.state)
+        returned: Any = self._optimizer.update(piece.weights, piece.gradient, state)  # type: ignore[func-returns-value]
+        if returned is not None and returned is not piece.weights:
+            raise TypeError(f"{type(self._optimizer).__name__}.update must change weights in place and return nothing")
+        for key, array in state.items():
+            if key not in piece.state:
+                raise KeyError(f"{type(self._optimizer).__name__} must list {key!r} in state_names, so that it is saved")
+            if array is not piece.state[key]:
+                piece.state[key][...] = array
+
+    def _undo(self, piece: Piece, before: np.ndarray) -> None:
+        piece.weights[...] = before
+        self.failure = f"the optimizer or a regularizer made {piece.name!r} NaN or infinite, so it was left as it was"
+
+    def raise_failure(self) -> None:
+        failure, self.failure = self.failure, None
+        if failure:
+            raise NonFiniteError(f"at step {self._optimizer.step} {failure}")

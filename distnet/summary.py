@@ -1,0 +1,61 @@
+"""A table of a model's layers."""
+
+from typing import Any
+
+import numpy as np
+
+from .core.arguments import whole_number
+from .core.arrays import Batch, map_batch, members
+from .core.context import Context
+from .core.function import ParametricFunction
+from .distributed.launcher import detect
+from .layers.graph import Network
+
+
+def sample_input(input_shape: Any, dtype: np.dtype) -> Batch:
+    """One sample of zeros. `input_shape` leaves out the batch axis; several inputs have one each."""
+
+    def zeros(shape: Any) -> np.ndarray:
+        sizes = shape if isinstance(shape, tuple | list) else (shape,)
+        return np.zeros((1, *(whole_number("each size in input_shape", size) for size in sizes)), dtype)
+
+    is_several = isinstance(input_shape, tuple | list) and any(isinstance(x, tuple | list) for x in input_shape)
+    return tuple(map(zeros, input_shape)) if is_several else zeros(input_shape)
+
+
+class Table(str):
+    """Text that a notebook does not echo, since `summary` has printed it."""
+
+    def _ipython_display_(self) -> None:
+        pass
+
+
+def summary(model: ParametricFunction, input_shape: Any) -> str:
+    """Print each layer's output shape and parameter count, once for a job, and return that text."""
+    table, launch = Table(_tabulate(model, input_shape)), detect()
+    if not (launch and launch.rank):
+        print(table)
+    return table
+
+
+def _tabulate(model: ParametricFunction, input_shape: Any) -> str:
+    rows, counted = [("name", "layer", "output", "parameters")], set()
+
+    def note(path: str, function: ParametricFunction, output: Batch) -> None:
+        if not isinstance(function, Network):
+            arrays = list(function.parameters.values())
+            is_shared = arrays and all(id(array) in counted for array in arrays)
+            counted.update(map(id, arrays))
+            shapes = map_batch(lambda array: f"({', '.join(['batch', *map(str, array.shape[1:])])})", output)
+            count = "shared" if is_shared else f"{sum(array.size for array in arrays):,}"
+            rows.append((path, repr(function).partition("(")[0], ", ".join(members(shapes)), count))
+
+    x = sample_input(input_shape, model.dtype)
+    context = Context(model.dtype, rows=1, local_rows=1, on_output=note)
+    context.constants += members(x)
+    context.call("", model, x)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows]
+    sizes = {name: array.size for name, array in model.parameters.items()}
+    total, frozen = sum(sizes.values()), sum(sizes[name] for name in model.frozen)
+    return "\n".join([*lines, f"{total:,} parameters in {model.dtype}, {total - frozen:,} of them trained"])

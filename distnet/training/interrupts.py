@@ -1,0 +1,62 @@
+"""Turn signals and the approach of a time limit into a request to stop at the next step boundary."""
+
+import ctypes
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any, Self
+
+EXIT_STATUS = 75  # EX_TEMPFAIL: try again later
+_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+_SIGACTION_BYTES = 512  # more than struct sigaction needs on any platform
+
+
+def is_interactive() -> bool:
+    return "ipykernel" in sys.modules or hasattr(sys, "ps1") or bool(sys.flags.interactive)
+
+
+class Interrupts:
+    """Entering installs the handlers, and leaving restores the earlier ones."""
+
+    def __init__(self, time_limit: float | None, started: float) -> None:
+        self.signal: int | None = None
+        self._deadline = math.inf if time_limit is None else started + 0.98 * time_limit
+        job_end = os.environ.get("SLURM_JOB_END_TIME", "")
+        if job_end.isdigit() and (left := int(job_end) - time.time()) > 0 and not is_interactive():
+            self._deadline = min(self._deadline, time.perf_counter() + left - min(30, left / 10))
+        self._last_look: float | None = None
+        self._longest_gap = 0.0
+        self._earlier: dict[int, tuple[Any, Any]] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                # Python does not know of handlers that C code installed, as MPICH does for SIGUSR1.
+                native = ctypes.create_string_buffer(_SIGACTION_BYTES)
+                ctypes.CDLL(None).sigaction(number, None, native)
+                self._earlier[number] = signal.signal(number, self._note), native
+        return self
+
+    def __exit__(self, kind: Any, *_details: Any) -> None:
+        for number, (handler, native) in self._earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            ctypes.CDLL(None).sigaction(number, native, None)
+        if kind is None and self.signal in (signal.SIGTERM, signal.SIGINT):
+            signal.raise_signal(self.signal)  # it came too late to stop the run, but was meant for the script
+
+    def _note(self, number: int, _frame: Any) -> None:
+        if number == signal.SIGINT and self.signal == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the step
+        self.signal = number
+
+    def is_due(self, now: float, save_seconds: float) -> bool:
+        """Asked before each step, which still runs. There must be time for it, one more, and a save."""
+        self._longest_gap = max(self._longest_gap, now - (self._last_look or now))
+        self._last_look = now
+        return self.signal is not None or now + 2 * (self._longest_gap + save_seconds) > self._deadline
+
+    def exception(self) -> BaseException:
+        return KeyboardInterrupt() if self.signal == signal.SIGINT and is_interactive() else SystemExit(EXIT_STATUS)

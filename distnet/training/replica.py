@@ -1,0 +1,222 @@
+"""This rank's copy of a model in training: flat buffers, recorded passes, and one step over them."""
+
+import sys
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from ..core.arguments import choice, whole_number
+from ..core.context import Context
+from ..core.errors import NonFiniteError
+from ..core.flat import Layout
+from ..core.tree import Structure, walk
+from ..costs.cost import Cost
+from ..costs.loss import BuiltInLoss
+from ..data.dataset import Dataset
+from ..data.feed import Part
+from ..distributed import strategies
+from ..distributed.communicator import Communicator, on_every_rank
+from ..distributed.strategies.strategy import LOSS, SAVE, SQUARES, STOP
+from ..formats.model_file import arrays_of
+from ..kernels.randomness import derive_key
+from ..kernels.runtime import processor
+from ..kernels.runtime.workspace import Workspace
+from ..optimizers.optimizer import Optimizer
+from ..optimizers.updater import Updater, needs_whole_parameters
+from .checks import blame_rows
+from .passes import Pass
+from .profile import COMMUNICATION, UPDATE, Profile
+from .shares import Shares
+
+_MOST_PASSES = 32
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """The settings that `fit` and `Trainer` share."""
+
+    seed: int = 0
+    micro_batch_size: int | None = None
+    precision: str | None = None
+    strategy: str = "auto"
+    compression: str | None = None
+    sync_every: int | None = None
+
+    def checked(self, cost: Cost) -> "StepSettings":
+        choice("strategy", self.strategy, ("auto", "allreduce"))
+        choice("compression", self.compression, (None, "bfloat16"))
+        dtype = cost.estimator.dtype.name
+        choice(f"precision, for a {dtype} model,", self.precision, (None, dtype, "bfloat16")[: 3 if dtype == "float32" else 2])
+        counts: Any = {name: getattr(self, name) for name in ("micro_batch_size", "sync_every")}
+        counts = {name: whole_number(name, value) for name, value in counts.items() if value is not None}
+        precision = None if self.precision == dtype else self.precision
+        return replace(self, seed=whole_number("seed", self.seed, least=0), precision=precision, **counts)
+
+
+class Replica:
+    """Every method but `advance` and `store` belongs inside an operation that all ranks are in.
+
+    With `borrows`, and no users' code that could look at the model, steps work on the flat weights
+    alone and the model's arrays catch up at `store`.
+    """
+
+    def __init__(self, cost: Cost, optimizer: Optimizer, communicator: Communicator, settings: StepSettings, borrows: bool) -> None:
+        self.cost, self.optimizer, self.communicator, self._settings = cost, optimizer, communicator, settings
+        self.profile, self._may_borrow, self._is_ahead_of_model = Profile(), borrows, False
+        self._bfloat16 = False
+        if settings.precision == "bfloat16":
+            self._bfloat16 = all(communicator.all_gather(processor.HAS_BFLOAT16))
+            if not self._bfloat16 and communicator.rank == 0:
+                print("distnet: this processor has no bfloat16 products, so training is in float32", file=sys.stderr)
+        self.copy_from_first_rank(list(arrays_of(cost.estimator)))
+        self._build()
+
+    def _build(self) -> None:
+        layout, settings = Layout(self.cost.estimator), self._settings
+        whole = needs_whole_parameters(self.optimizer, self.cost.all_regularizers)
+        options = strategies.Options(settings.strategy, settings.compression, settings.sync_every, whole)
+        self.strategy = strategies.choose(self.communicator, layout, options)
+        self.shares = Shares(self.cost, self.optimizer, self.strategy, self)
+        self._form = self._form_of(layout)
+        self._largest_squares = float(np.finfo(layout.dtype).max)
+        self._retrace(layout)
+        self.load()
+        self.is_open = True
+
+    def _form_of(self, layout: Layout) -> Any:
+        slots = [(slot.name, slot.array.shape) for slot in layout.slots]
+        return slots, layout.dtype, self.optimizer.state_names, self.optimizer.clip_norm is None
+
+    def _retrace(self, layout: Layout) -> None:
+        self.strategy.layout, self._version = layout, Structure.version
+        self._passes: dict[Any, Pass] = {}
+        self._workspace, self._weights = Workspace(), layout.views(self.strategy.weights)
+        self._updater = Updater(self.optimizer, self.shares.pieces(), self.cost.all_regularizers, layout.dtype, self.strategy.sum_over_owners)
+        is_built_in = isinstance(self.cost.loss, BuiltInLoss) and all(f.is_built_in for _, f in walk(self.cost.estimator))
+        self._borrows = self._may_borrow and is_built_in and not (layout.has_own_updates or self._updater.runs_users_code)
+
+    def refresh(self) -> None:
+        """Follow changes to the model's layers or the optimizer's kind of state."""
+        layout = self.strategy.layout
+        if self._version != Structure.version:
+            layout = Layout(self.cost.estimator)
+        elif self._form[2:] == (self.optimizer.state_names, self.optimizer.clip_norm is None):
+            return
+        if self._form == self._form_of(layout):
+            return self._retrace(layout)
+        self.close()
+        self._build()
+
+    def _pass_for(self, dataset: Dataset, part: Part, batch_rows: int, is_first: bool, is_last: bool) -> Pass:
+        shapes = None if part.is_table else tuple((array.shape, array.dtype) for array in part.arrays)
+        key = len(part.numbers), part.rows, batch_rows, is_first, is_last, shapes
+        if key not in self._passes:
+            if len(self._passes) >= _MOST_PASSES:
+                self._passes, self._workspace = {}, Workspace()
+            strategy, slots = self.strategy, self.strategy.layout.slots
+            gradients = {id(slot.array): slot.view(strategy.gradient) for slot in slots}
+            context = Context(
+                strategy.layout.dtype, training=True, differentiates=True, updates_buffers=True, bfloat16=self._bfloat16,
+                rows=part.rows, local_rows=max(1, len(part.numbers)), stands_in=not len(part.numbers),
+                place=np.array([derive_key("layers", self._settings.seed), 0, 0]),
+                sum_in_place=self.communicator.sum_in_place if self.communicator.size > 1 else None,
+                gradients=gradients, written=set() if is_first else set(gradients),
+                working_copies={id(slot.array): self._weights[slot.name] for slot in slots if self._borrows},
+            )  # fmt: skip
+            self._passes[key] = Pass(self.cost, strategy, context, self._workspace, self.profile, dataset, part, batch_rows, is_last)
+        return self._passes[key]
+
+    def advance(self, dataset: Dataset, parts: list[Part], batch_rows: int, save: bool = False, stop: bool = False) -> list[float]:
+        """One step on a batch. Returns the sum of all ranks' status, which carries `save` and `stop`."""
+        if self._version != Structure.version:
+            self.store()
+            self.refresh()
+        strategy, optimizer, profile = self.strategy, self.optimizer, self.profile
+        strategy.status.fill(0)
+        if save or stop:
+            strategy.status[SAVE], strategy.status[STOP] = save, stop
+        for part in parts:
+            self._pass_for(dataset, part, batch_rows, part is parts[0], part is parts[-1]).run(part, optimizer.step)
+
+        strategy.waiting = 0.0
+        totals = strategy.exchange()
+        profile.note(COMMUNICATION, perf_counter(), strategy.waiting)
+        if not (abs(totals[LOSS]) < np.inf and totals[SQUARES] < self._largest_squares):
+            raise self._refusal(dataset, parts, totals)
+
+        strategy.waiting = 0.0
+        if not self._borrows:
+            self.shares.load_weights()
+        self._is_ahead_of_model = True
+        if weight := strategy.gradient_weight(totals):
+            self._updater.apply(batch_rows / weight)
+        optimizer.step += 1
+        strategy.publish()
+        if not self._borrows:
+            self.store()
+            if self._updater.runs_users_code:
+                self.communicator.together(self._updater.raise_failure)
+        profile.note(UPDATE, perf_counter(), strategy.waiting)
+        return totals
+
+    def _refusal(self, dataset: Dataset, parts: list[Part], totals: list[float]) -> Exception:
+        own = next(filter(None, (blame_rows(self.cost, dataset, part) for part in parts)), None)
+        what = "gradient" if abs(totals[LOSS]) < np.inf else "loss"
+        cause = f"the {what} is NaN, infinite or too large to square; lower the learning rate or scale the data"
+        for rank, blame in reversed(list(enumerate(self.communicator.all_gather(own)))):
+            cause = f"{blame} (rank {rank})" if blame else cause
+        return on_every_rank(NonFiniteError(f"step {self.optimizer.step + 1} was not taken: {cause}. The weights are those before it"))
+
+    def store(self) -> None:
+        """Bring the model's own arrays up to date."""
+        if self._is_ahead_of_model:
+            self._is_ahead_of_model = False
+            self.strategy.layout.store(self._weights)
+
+    def load(self) -> None:
+        """Take the weights from the model, which must be the same on every rank."""
+        self.communicator.sync()  # no rank is still reading shared weights
+        self.shares.load_weights()
+        self.communicator.sync()
+        self.strategy.weights_changed()
+
+    def synchronize(self) -> None:
+        if not self.strategy.is_in_sync():
+            self.strategy.synchronize()
+            self._is_ahead_of_model = True
+
+    def copy_from_first_rank(self, names: list[str]) -> None:
+        arrays = arrays_of(self.cost.estimator) if self.communicator.size > 1 else {}
+        for array in (arrays[name] for name in names if name in arrays):
+            received = np.require(array, requirements="CW")
+            self.communicator.broadcast_in_place(received)
+            if received is not array and array.flags.writeable:
+                array[...] = received
+
+    def checksum(self) -> int:
+        """Equal on ranks whose replicas are bit-identical."""
+        if self.communicator.size == 1:
+            return 0
+        arrays = [*self.cost.estimator.buffers.values()]
+        if not self._borrows:
+            arrays += self.cost.estimator.parameters.values()
+        elif not self.strategy.keeps_weights_identical:
+            arrays.append(self.strategy.weights)
+        words = (np.ascontiguousarray(array).view(f"u{min(8, array.itemsize)}") for array in arrays)
+        return hash(tuple(int(each.sum(dtype=np.uint64)) for each in words))
+
+    def repair(self) -> None:
+        """Put every replica right from rank 0's, as ranks on processors that round differently need."""
+        self.store()
+        self.copy_from_first_rank(list(arrays_of(self.cost.estimator)))
+        self.load()
+
+    def close(self) -> None:
+        """Leave the result in the model, and the whole state in the optimizer, on every rank."""
+        self.synchronize()
+        self.store()
+        self.shares.give_back()
+        self.strategy.close()
+        self.is_open = False

@@ -1,0 +1,84 @@
+"""The slices of weights and optimizer state that this rank updates."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..core.flat import Slot, Span
+from ..costs.cost import Cost
+from ..distributed.strategies import Strategy
+from ..kernels.elementwise import Summed
+from ..kernels.runtime.workspace import aligned_zeros
+from ..optimizers.optimizer import Optimizer
+from ..optimizers.updater import Piece
+
+State = dict[str, dict[str, np.ndarray]]
+
+
+class Shares:
+    """Where ranks split the update, each takes its slices out of the optimizer and drops the rest."""
+
+    def __init__(self, cost: Cost, optimizer: Optimizer, strategy: Strategy, holder: Any) -> None:
+        self._cost, self._optimizer, self._strategy = cost, optimizer, strategy
+        self._is_split, self._keys, dtype = strategy.owners.size > 1, optimizer.state_names, strategy.layout.dtype
+        self._state: list[dict[str, np.ndarray]] = []
+        for slot, (start, stop) in self._spans():
+            if not self._is_split:
+                self._state.append(optimizer.state_of(slot.name, slot.array.shape, dtype))
+                continue
+            self._state.append({key: aligned_zeros((stop - start,), dtype) for key in self._keys})
+            for key, whole in optimizer.state.get(slot.name, {}).items():
+                if key in self._keys:
+                    self._state[-1][key][...] = whole.reshape(-1)[start - slot.start : stop - slot.start]
+        if self._is_split:
+            optimizer._split_by = holder
+            for slot in strategy.layout.slots:
+                optimizer.state.pop(slot.name, None)
+
+    def _spans(self) -> Iterator[tuple[Slot, Span]]:
+        for slot in self._strategy.layout.slots:
+            for start, stop in self._strategy.owned:
+                if max(start, slot.start) < min(stop, slot.stop):
+                    yield slot, (max(start, slot.start), min(stop, slot.stop))
+
+    def pieces(self) -> list[Piece]:
+        strategy, pieces = self._strategy, []
+        self._loads: list[tuple[np.ndarray, np.ndarray, slice | None]] = []
+        for (slot, span), state in zip(self._spans(), self._state, strict=True):
+            is_whole = span == (slot.start, slot.stop)
+            shape = slot.array.shape if is_whole else (span[1] - span[0],)
+            weights, gradient = (flat[slice(*span)].reshape(shape) for flat in (strategy.weights, strategy.gradient))
+            terms = strategy.terms(span)
+            summed = Summed(terms.terms.reshape(-1, *shape)) if isinstance(terms, Summed) else gradient
+            arrays = {key: state[key].reshape(shape) for key in self._keys}
+            pieces.append(Piece(slot.name, weights, summed, gradient, arrays, self._cost.regularizers.get(slot.name, ())))
+            self._loads.append((weights, slot.array, None if is_whole else slice(span[0] - slot.start, span[1] - slot.start)))
+        return pieces
+
+    def load_weights(self) -> None:
+        for weights, array, part in self._loads:
+            weights[...] = array if part is None else array.reshape(-1)[part]
+
+    def whole_state(self) -> State:
+        """All of the optimizer's state, on every rank. Ranks that each have their own average it."""
+        strategy, whole = self._strategy, dict(self._optimizer.state)
+        group = strategy.owners if self._is_split else strategy.drifting
+        if group.size == 1:
+            return whole
+        whole |= {slot.name: {} for slot in strategy.layout.slots}
+        for key in self._keys:
+            flat = aligned_zeros((strategy.layout.size,), strategy.layout.dtype)
+            for (_, span), state in zip(self._spans(), self._state, strict=True):
+                flat[slice(*span)] = state[key].reshape(-1)
+            group.sum_in_place(flat)  # of slices and zeros, so nothing is rounded
+            if not self._is_split:
+                flat /= group.size
+            for name, view in strategy.layout.views(flat).items():
+                whole[name][key] = view
+        return whole
+
+    def give_back(self) -> None:
+        if self._is_split:
+            self._optimizer.state.update(self.whole_state())
+            self._optimizer._split_by = None

@@ -1,0 +1,59 @@
+"""Where a run stands: what callbacks see, and what a checkpoint keeps beside the weights."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..core.function import ParametricFunction
+from ..optimizers.optimizer import Optimizer
+from .history import History
+
+
+@dataclass
+class State:
+    """Callbacks may change the model's weights and settings, the optimizer's settings, and the two stores."""
+
+    model: ParametricFunction
+    optimizer: Optimizer
+    epoch: int = 0  # the one just finished or under way, from 1
+    metrics: dict[str, Any] = field(default_factory=dict)
+    history: History = field(default_factory=History)
+    memory: dict[str, Any] = field(default_factory=dict)  # JSON that checkpoints keep
+    snapshots: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # arrays that checkpoints keep
+    resumed: bool = False
+
+    @property
+    def step(self) -> int:
+        """Steps taken so far."""
+        return self.optimizer.step
+
+
+@dataclass
+class Tally:
+    """The loop's own counts."""
+
+    first_step: int
+    first_epoch: int
+    epoch_loss: float = 0.0
+    epoch_weight: float = 0.0
+    reviewed_step: int = -1
+    is_stopped: bool = False  # by a callback
+    changes: dict[str, Any] = field(default_factory=dict)  # that callbacks made to settings
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return {"__array__": value.tolist(), "dtype": value.dtype.name}
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"state.memory must hold JSON values, not {type(value).__name__}; keep weights in state.snapshots")
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, default=_encode)
+
+
+def from_json(text: str) -> Any:
+    return json.loads(text, object_hook=lambda item: np.array(item["__array__"], item["dtype"]) if "__array__" in item else item)

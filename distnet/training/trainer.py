@@ -1,0 +1,110 @@
+"""One data-parallel step at a time, for loops that you write yourself."""
+
+from dataclasses import asdict
+from time import perf_counter
+from typing import Any, Self
+
+from ..core.arguments import instance, real_number
+from ..core.errors import NonFiniteError
+from ..costs.cost import Cost
+from ..data.dataset import Dataset, require_agreement
+from ..data.feed import Part
+from ..data.order import even_edge
+from ..distributed.communicator import Communicator
+from ..distributed.job import resolve
+from ..distributed.strategies.strategy import LOSS, WEIGHT
+from ..optimizers.optimizer import Optimizer
+from .checks import check_data
+from .replica import Replica, StepSettings
+
+_STEPS_BETWEEN_COMPARISONS = 100
+
+
+def take_over(optimizer: Optimizer, cost: Cost, communicator: Communicator) -> None:
+    """Tie the optimizer to the model, first collecting state that these ranks' last trainer left split."""
+    if (holder := optimizer._split_by) and holder.communicator is communicator and holder.cost.estimator is cost.estimator:
+        holder.close()
+    communicator.together(lambda: optimizer.attach(cost.estimator))
+
+
+class Trainer:
+    """Every rank calls `step` with the same global batch, or with its own rows in a `LocalShard`.
+
+    The other settings are those of `fit`. The model is up to date after each step.
+    """
+
+    def __init__(
+        self, cost: Cost, optimizer: Optimizer, *, comm: Any = None, seed: int = 0, micro_batch_size: int | None = None,
+        precision: str | None = None, strategy: str = "auto", compression: str | None = None,
+        sync_every: int | None = None, stall_timeout: float | None = None,
+    ) -> None:  # fmt: skip
+        self.cost = instance("cost", cost, Cost, "dn.Cost(model, dn.MSE())")
+        self.optimizer = instance("optimizer", optimizer, Optimizer, "dn.Adam()")
+        self._settings = StepSettings(seed, micro_batch_size, precision, strategy, compression, sync_every).checked(cost)
+        self._comm = comm
+        self._timeout = None if stall_timeout is None else real_number("stall_timeout", stall_timeout, above=0)
+        self._replica: Replica | None = None
+
+    def step(self, x: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Update the model from one batch, and return that batch's mean loss before the update."""
+        communicator, replica = resolve(self._comm), self._replica
+        if replica is None or not replica.is_open or self.optimizer.step % _STEPS_BETWEEN_COMPARISONS == 0:
+            with communicator.operation("Trainer.step", self._timeout):
+                replica = self._replica = self._compare_and_open(communicator, x, y, sample_weight)
+        activity = communicator.activity
+        usual_timeout, activity.timeout = activity.timeout, self._timeout or activity.timeout
+        communicator.begin("Trainer.step", self.optimizer.step + 1)
+        try:
+            dataset = Dataset(x, y, sample_weight)
+            dataset.join_shards(communicator)
+            dataset.require_rows(with_targets=True)
+            replica.refresh()
+            replica.profile.mark = perf_counter()
+            totals = replica.advance(dataset, self._parts(dataset, communicator), dataset.rows)
+        except BaseException as error:
+            communicator.note_failure(error)
+            raise
+        finally:
+            activity.timeout = usual_timeout
+        return totals[LOSS] / totals[WEIGHT] if totals[WEIGHT] else 0.0
+
+    def _compare_and_open(self, communicator: Communicator, *data: Any) -> Replica:
+        dataset = communicator.together(lambda: Dataset(*data))
+        dataset.join_shards(communicator)
+        if communicator.size > 1:
+            settings = self.cost.settings() | self.optimizer.settings() | asdict(self._settings)
+            require_agreement(communicator, dataset.fingerprint() | settings | {"optimizer's step": self.optimizer.step})
+        if self._replica and self._replica.is_open:
+            if self._settings.sync_every is None and len(set(communicator.all_gather(self._replica.checksum()))) > 1:
+                self._replica.repair()
+            return self._replica
+        communicator.together(lambda: (dataset.require_rows(with_targets=True), check_data(self.cost, dataset)))
+        take_over(self.optimizer, self.cost, communicator)
+        return Replica(self.cost, self.optimizer, communicator, self._settings, borrows=False)
+
+    def _parts(self, dataset: Dataset, communicator: Communicator) -> list[Part]:
+        rank, size, parts = communicator.rank, communicator.size, []
+        micro = self._settings.micro_batch_size or dataset.rows
+        shard_start = sum(dataset.shard_sizes[:rank]) if dataset.is_local else 0
+        for start in range(0, dataset.rows, micro):
+            rows = min(micro, dataset.rows - start)
+            if dataset.is_local:
+                first, stop = max(start, shard_start), min(start + rows, shard_start + dataset.local_rows)
+            else:
+                first, stop = start + even_edge(rows, rank, size), start + even_edge(rows, rank + 1, size)
+            own = range(first - shard_start, stop - shard_start)
+            parts.append(Part(rows, first, own, dataset.read(own) if own else dataset.first_row))
+        return parts
+
+    def close(self) -> None:
+        """On every rank: put the optimizer's whole state back, so that it can be used on its own again."""
+        if self._replica and self._replica.is_open:
+            with self._replica.communicator.operation("Trainer.close", self._timeout):
+                self._replica.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _trace: Any) -> None:
+        if error is None or isinstance(error, NonFiniteError):
+            self.close()
