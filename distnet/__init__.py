@@ -7,7 +7,15 @@ from .costs.check import check_gradients
 from .costs.cost import Cost
 from .costs.cross_entropy import BinaryCrossEntropy, CrossEntropy
 from .costs.loss import MAE, MSE, Huber, Loss
-from .costs.metrics import Accuracy, ConfusionMatrix, MeanAbsoluteError, Metric, RootMeanSquaredError, RSquared, TopKAccuracy
+from .costs.metrics import (
+    Accuracy,
+    ConfusionMatrix,
+    MeanAbsoluteError,
+    Metric,
+    RootMeanSquaredError,
+    RSquared,
+    TopKAccuracy,
+)
 from .costs.regularizers import L1, L2, MaxNorm, Regularizer
 from .data.dataset import LocalShard
 from .data.sharing import shared
@@ -25,10 +33,10 @@ from .layers.merging import Add, Concatenate, Multiply
 from .layers.normalization import BatchNorm, LayerNorm, Standardize
 from .layers.pooling import AveragePool1D, AveragePool2D, GlobalAveragePool, MaxPool1D, MaxPool2D, Upsample2D
 from .layers.shaping import Flatten, Reshape
-from .summary import summary
 from .optimizers.optimizer import Optimizer
 from .optimizers.rules import LAMB, SGD, Adam, AdamW, RMSprop
 from .optimizers.schedules import CosineDecay, StepDecay, Warmup
+from .summary import summary
 from .training.callbacks import Callback, EarlyStopping, ReduceOnPlateau, SaveBest
 from .training.evaluation import evaluate, predict
 from .training.fit import fit, stochastic_gradient_descent
@@ -38,6 +46,94 @@ from .training.trainer import Trainer
 
 __version__ = "0.1.0"
 
-__all__ = ["Accuracy", "Adam", "AdamW", "Add", "AveragePool1D", "AveragePool2D", "BatchNorm", "BinaryCrossEntropy", "Callback", "Concatenate", "Concatenated", "ConfusionMatrix", "Context", "Conv1D", "Conv2D", "CosineDecay", "Cost", "CrossEntropy", "Dense", "Dropout", "EarlyStopping", "Embedding", "Flatten", "FormatError", "GELU", "GlobalAveragePool", "Graph", "History", "Huber", "Identity", "Input", "L1", "L2", "LAMB", "LaunchError", "LayerNorm", "LeakyReLU", "LocalShard", "Loss", "MAE", "MSE", "MaxNorm", "MaxPool1D", "MaxPool2D", "MeanAbsoluteError", "Metric", "MismatchError", "Multiply", "NonFiniteError", "Optimizer", "ParametricFunction", "RMSprop", "RSquared", "RankError", "ReLU", "ReduceOnPlateau", "Regularizer", "Reshape", "Residual", "RootMeanSquaredError", "SGD", "SaveBest", "Sequential", "ShapeError", "SiLU", "Sigmoid", "Softmax", "Softplus", "Source", "Standardize", "State", "StepDecay", "Tanh", "TopKAccuracy", "Trainer", "Upsample2D", "Warmup", "check_gradients", "evaluate", "fit", "load", "predict", "save", "shared", "stochastic_gradient_descent", "summary", "world"]
+__all__ = [
+    "GELU",
+    "L1",
+    "L2",
+    "LAMB",
+    "MAE",
+    "MSE",
+    "SGD",
+    "Accuracy",
+    "Adam",
+    "AdamW",
+    "Add",
+    "AveragePool1D",
+    "AveragePool2D",
+    "BatchNorm",
+    "BinaryCrossEntropy",
+    "Callback",
+    "Concatenate",
+    "Concatenated",
+    "ConfusionMatrix",
+    "Context",
+    "Conv1D",
+    "Conv2D",
+    "CosineDecay",
+    "Cost",
+    "CrossEntropy",
+    "Dense",
+    "Dropout",
+    "EarlyStopping",
+    "Embedding",
+    "Flatten",
+    "FormatError",
+    "GlobalAveragePool",
+    "Graph",
+    "History",
+    "Huber",
+    "Identity",
+    "Input",
+    "LaunchError",
+    "LayerNorm",
+    "LeakyReLU",
+    "LocalShard",
+    "Loss",
+    "MaxNorm",
+    "MaxPool1D",
+    "MaxPool2D",
+    "MeanAbsoluteError",
+    "Metric",
+    "MismatchError",
+    "Multiply",
+    "NonFiniteError",
+    "Optimizer",
+    "ParametricFunction",
+    "RMSprop",
+    "RSquared",
+    "RankError",
+    "ReLU",
+    "ReduceOnPlateau",
+    "Regularizer",
+    "Reshape",
+    "Residual",
+    "RootMeanSquaredError",
+    "SaveBest",
+    "Sequential",
+    "ShapeError",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Source",
+    "Standardize",
+    "State",
+    "StepDecay",
+    "Tanh",
+    "TopKAccuracy",
+    "Trainer",
+    "Upsample2D",
+    "Warmup",
+    "check_gradients",
+    "evaluate",
+    "fit",
+    "load",
+    "predict",
+    "save",
+    "shared",
+    "stochastic_gradient_descent",
+    "summary",
+    "world",
+]
 
 _job.prepare()

@@ -39,7 +39,8 @@ def summary(model: ParametricFunction, input_shape: Any) -> str:
 
 
 def _tabulate(model: ParametricFunction, input_shape: Any) -> str:
-    rows, counted = [("name", "layer", "output", "parameters")], set()
+    rows = [("name", "layer", "output", "parameters")]
+    counted: set[int] = set()
 
     def note(path: str, function: ParametricFunction, output: Batch) -> None:
         if not isinstance(function, Network):

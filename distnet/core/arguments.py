@@ -26,9 +26,14 @@ def whole_numbers(name: str, value: Any, count: int, least: int = 1) -> tuple[in
 
 
 def real_number(
-    name: str, value: Any, *, above: float | None = None, least: float | None = None,
-    below: float | None = None, most: float | None = None,
-) -> float:  # fmt: skip
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    least: float | None = None,
+    below: float | None = None,
+    most: float | None = None,
+) -> float:
     limits = {"above": above, "at least": least, "below": below, "at most": most}
     wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)
     complaint = f"{name} must be a finite number{' ' if wanted else ''}{wanted}, not {value!r}"

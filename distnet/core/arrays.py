@@ -62,7 +62,13 @@ def _from_pandas(table: Any, name: str) -> np.ndarray:
         has_gaps = not isinstance(column.dtype, np.dtype) and column.isna().any()
         values = column.astype(object).where(column.notna(), np.nan) if has_gaps else column
         converted.append(numeric(values.to_numpy(), name if title is None else f"column {title!r} of {name}"))
-    return np.stack(converted, axis=1) if table.ndim == 2 and converted else converted[0] if converted else np.empty(table.shape)
+    return (
+        np.stack(converted, axis=1)
+        if table.ndim == 2 and converted
+        else converted[0]
+        if converted
+        else np.empty(table.shape)
+    )
 
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
@@ -114,4 +120,4 @@ def as_input(data: Any, dtype: np.dtype) -> Batch:
     """Users' data as kernels read it: contiguous, aligned and in native byte order."""
     batch = numeric_batch(data, "x")
     typed = zip(members(batch), input_types(batch, dtype), strict=True)
-    return like_batch(batch, [np.require(array, kind, "CAE") for array, kind in typed])
+    return like_batch(batch, [np.require(array, kind, ("C", "A", "E")) for array, kind in typed])

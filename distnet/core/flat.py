@@ -80,7 +80,9 @@ def _own_updates(model: ParametricFunction, trained: dict[int, str]) -> list[tup
     found = []
     for _, function in walk(model):
         if getattr(function.update, "__func__", None) is not ParametricFunction.update:
-            names = {name: trained.pop(id(array)) for name, array in function.parameters.items() if id(array) in trained}
+            names = {
+                name: trained.pop(id(array)) for name, array in function.parameters.items() if id(array) in trained
+            }
             if names:
                 found.append((function, names))
     return found

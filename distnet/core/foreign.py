@@ -45,7 +45,9 @@ class _Call:
             raise TypeError(f"{self._name} must return (output, backward) from forward")
         output, self._backward = map_batch(np.asarray, result[0]), result[1]
         if any(array.shape[:1] != (row_count(self._x),) for array in members(output)):
-            raise ShapeError(f"{self._name} must keep the batch axis, but made {shape_of(output)} of {shape_of(self._x)}")
+            raise ShapeError(
+                f"{self._name} must keep the batch axis, but made {shape_of(output)} of {shape_of(self._x)}"
+            )
         return output
 
     def forward(self, result: Batch = None) -> None:
@@ -84,7 +86,9 @@ def trace(function: ParametricFunction, x: Batch, context: Context) -> tuple[Bat
     host(lambda: call.forward(first.pop() if first else None))
 
     def backward(output_gradient: Batch) -> Batch:
-        trained = [] if context.stands_in else [id(p) for p in function.parameters.values() if id(p) in context.gradients]
+        trained = (
+            [] if context.stands_in else [id(p) for p in function.parameters.values() if id(p) in context.gradients]
+        )
         for key in trained:
             if key not in context.written:
                 assign(context.gradients[key], 0.0)

@@ -132,7 +132,10 @@ class ParametricFunction:
         _, backward = self._run(x, context)
         found = backward(output_gradient)
         found = (None,) * len(members(x)) if found is None else members(found)
-        filled = [np.zeros(a.shape, context.dtype) if g is None else np.array(g) for a, g in zip(members(x), found, strict=True)]
+        filled = [
+            np.zeros(a.shape, context.dtype) if g is None else np.array(g)
+            for a, g in zip(members(x), found, strict=True)
+        ]
         return like_batch(x, filled), gradients
 
     def _run(self, x: Any, context: Context) -> tuple[Batch, Backward]:
@@ -252,5 +255,3 @@ def _replace_arrays(value: Any, new: dict[int, np.ndarray]) -> Any:
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             value[key] = _replace_arrays(value[key], new)
     return value
-
-

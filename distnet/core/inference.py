@@ -81,7 +81,8 @@ def acquire(model: ParametricFunction) -> Inference:
 
 def release(model: ParametricFunction, inference: Inference) -> None:
     if inference.is_all_built_in:  # other tapes refer to their layers, and would keep them alive
-        _idle[id(model)] = weakref.ref(model, lambda _, key=id(model): _idle.pop(key, None)), inference  # type: ignore[misc]
+        key = id(model)
+        _idle[key] = weakref.ref(model, lambda _: _idle.pop(key, None)), inference
 
 
 def blocks(start: int, stop: int, size: int) -> Iterator[slice]:

@@ -126,7 +126,7 @@ class Layer(Watched, ParametricFunction):
 
         def checked_backward(output_gradient: Any) -> Batch:
             given = members(output_gradient) if isinstance(output, tuple) else (output_gradient,)
-            gradient = like_batch(output, [np.require(array, context.dtype, "CAE") for array in given])
+            gradient = like_batch(output, [np.require(array, context.dtype, ("C", "A", "E")) for array in given])
             if shape_of(gradient) != shape_of(output):
                 raise ShapeError(f"{self!r} gave shape {shape_of(output)}, but got a gradient of {shape_of(gradient)}")
             return backward(gradient)

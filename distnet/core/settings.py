@@ -39,7 +39,11 @@ def describe_model(model: ParametricFunction) -> dict[str, Any]:
     for prefix, function in walk(model):
         shapes = {name: array.shape for name, array in (function.own_parameters | function.own_buffers).items()}
         wiring = [(step.name, *step.sources) for step in getattr(function, "steps", ())] if function.is_built_in else ""
-        name = repr(function) if isinstance(function, Layer) and function.is_built_in else f"{type(function).__name__} {shapes}"
+        name = (
+            repr(function)
+            if isinstance(function, Layer) and function.is_built_in
+            else f"{type(function).__name__} {shapes}"
+        )
         description[f"model layer {prefix[:-1]}" if prefix else "model"] = name
         if wiring:
             description[f"wiring of model {prefix[:-1]}".strip()] = str(wiring)

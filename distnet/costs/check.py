@@ -54,7 +54,9 @@ class GradientCheck:
 
     def __repr__(self) -> str:
         verdict = "agree" if self else "DO NOT agree"
-        return f"gradients {verdict}: the worst parameter is {self.parameter!r}, with a relative error of {self.error:.1e}"
+        return (
+            f"gradients {verdict}: the worst parameter is {self.parameter!r}, with a relative error of {self.error:.1e}"
+        )
 
 
 def check_gradients(

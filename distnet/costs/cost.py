@@ -35,16 +35,23 @@ class Cost:
     """`regularizers` maps a parameter's name, or a glob, to a regularizer or a list of them."""
 
     def __init__(
-        self, estimator: ParametricFunction, loss: Loss, regularizers: Mapping[str, Any] | None = None,
-        *, from_logits: bool | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        estimator: ParametricFunction,
+        loss: Loss,
+        regularizers: Mapping[str, Any] | None = None,
+        *,
+        from_logits: bool | None = None,
+    ) -> None:
         self.estimator = instance("estimator", estimator, ParametricFunction, "dn.Sequential(...)")
         self.loss = instance("loss", loss, Loss, "dn.MSE()")
         if not isinstance(regularizers, Mapping | None):
             raise TypeError('regularizers must map names to regularizers, as in {"*.weight": dn.L2(1e-4)}')
         self.regularizers: dict[str, list[Regularizer]] = {}
         for pattern, given in (regularizers or {}).items():
-            each = [instance("a regularizer", item, Regularizer, "dn.L2(1e-4)") for item in (given if isinstance(given, list | tuple) else [given])]
+            each = [
+                instance("a regularizer", item, Regularizer, "dn.L2(1e-4)")
+                for item in (given if isinstance(given, list | tuple) else [given])
+            ]
             for name in matching(estimator.parameters, pattern, "regularizers"):
                 self.regularizers.setdefault(name, []).extend(each)
 
@@ -80,9 +87,14 @@ class Cost:
             raise ValueError("sample_weight must be finite and not negative")
 
     def measure(
-        self, estimate: Batch, target: np.ndarray, weights: np.ndarray | None, rows: int, sums: np.ndarray,
+        self,
+        estimate: Batch,
+        target: np.ndarray,
+        weights: np.ndarray | None,
+        rows: int,
+        sums: np.ndarray,
         of_probabilities: bool | None = None,
-    ) -> np.ndarray:  # fmt: skip
+    ) -> np.ndarray:
         """Add these rows' loss and weight to `sums`, and return the gradient of their loss / `rows`."""
         if isinstance(estimate, tuple):
             self.check_targets(shape_of(estimate), target)
@@ -106,11 +118,13 @@ class Cost:
         target, rows, sums = numeric(target, "y"), row_count(estimate), np.zeros(2)
         weights = None if sample_weight is None else numeric(sample_weight, "sample_weight")
         if rows == 0 or any(len(array) != rows for array in (target, weights) if array is not None):
-            raise ValueError(f"the batch needs equal numbers of rows, and at least one: there are {rows} and {len(target)} targets")
+            raise ValueError(
+                f"the batch needs equal numbers of rows, and at least one: there are {rows} and {len(target)} targets"
+            )
         self.check_targets(shape_of(estimate), target, weights)
-        target = np.require(target, self.loss.target_type(target.dtype, estimate.dtype), "CA")
+        target = np.require(target, self.loss.target_type(target.dtype, estimate.dtype), ("C", "A"))
         with unrecorded():
-            weights = None if weights is None else np.require(weights, estimate.dtype, "CA")
+            weights = None if weights is None else np.require(weights, estimate.dtype, ("C", "A"))
             gradient = self.measure(estimate, target, weights, rows, sums, **kind)
         loss, weight = sums.tolist()
         return (loss / weight, gradient * (rows / weight)) if weight else (0.0, gradient * 0)
@@ -118,7 +132,9 @@ class Cost:
     def _for_estimate(self, estimate: Any, target: Any) -> tuple[float, np.ndarray]:
         estimate = numeric(estimate, "estimate")
         dtype = np.float32 if estimate.dtype.char == "f" else np.float64
-        return self._mean(np.require(estimate, dtype, "CA"), target, None, of_probabilities=self.estimates_probabilities)
+        return self._mean(
+            np.require(estimate, dtype, ("C", "A")), target, None, of_probabilities=self.estimates_probabilities
+        )
 
     def cost_for_estimate(self, estimate: Any, target: Any) -> float:
         """The mean loss of the estimator's output `estimate`, without the regularizers."""
@@ -133,7 +149,9 @@ class Cost:
         context.rows = context.local_rows = row_count(x)
         context.constants += members(x)
         estimate, backward = context.call("", self.scorer, x)
-        return *self._mean(estimate if isinstance(estimate, tuple) else context.real(estimate), y, sample_weight), backward
+        return *self._mean(
+            estimate if isinstance(estimate, tuple) else context.real(estimate), y, sample_weight
+        ), backward
 
     def gradients(self, x: Any, y: Any, *, sample_weight: Any = None, training: bool = False) -> dict[str, np.ndarray]:
         """Each parameter's gradient by backpropagation, without the regularizers.
@@ -146,7 +164,9 @@ class Cost:
             backward(gradient)
         return gradients
 
-    def numerical_gradients(self, x: Any, y: Any, *, sample_weight: Any = None, training: bool = False) -> dict[str, np.ndarray]:
+    def numerical_gradients(
+        self, x: Any, y: Any, *, sample_weight: Any = None, training: bool = False
+    ) -> dict[str, np.ndarray]:
         """The same as `gradients`, by moving each value of each parameter in turn, in a float64 copy."""
         return central_differences(self, x, y, sample_weight, training)
 
@@ -160,7 +180,9 @@ class Cost:
         instance("optimizer", optimizer, Optimizer, "dn.Adam()").attach(self.estimator)
         layout, pieces = Layout(self.estimator), []
         if unknown := sorted(gradients.keys() - self.estimator.parameters.keys()):
-            raise KeyError(f"there is no parameter {unknown[0]!r}; the names are {', '.join(self.estimator.parameters)}")
+            raise KeyError(
+                f"there is no parameter {unknown[0]!r}; the names are {', '.join(self.estimator.parameters)}"
+            )
         for slot in (slot for slot in layout.slots if slot.name in gradients):
             weights, gradient = (np.array(x, layout.dtype, order="C") for x in (slot.array, gradients[slot.name]))
             if gradient.shape != weights.shape:
@@ -179,5 +201,7 @@ class Cost:
 def _spread(weights: np.ndarray, shape: Shape) -> np.ndarray:
     """Weights for rows, or for pixels, with axes added to stretch over the rest."""
     if weights.shape != shape[: weights.ndim] and weights.shape != (*shape[: weights.ndim - 1], 1):
-        raise ShapeError(f"sample_weight has shape {batched(weights.shape)}, which does not start the losses' {batched(shape)}")
+        raise ShapeError(
+            f"sample_weight has shape {batched(weights.shape)}, which does not start the losses' {batched(shape)}"
+        )
     return weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim))

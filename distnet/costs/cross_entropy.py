@@ -25,7 +25,9 @@ class Classification(BuiltInLoss):
 
     normalization: ClassVar[str]
 
-    def __init__(self, *, label_smoothing: float = 0.0, class_weights: Any = None, from_logits: bool | None = None) -> None:
+    def __init__(
+        self, *, label_smoothing: float = 0.0, class_weights: Any = None, from_logits: bool | None = None
+    ) -> None:
         self.label_smoothing = real_number("label_smoothing", label_smoothing, least=0, below=1)
         self.from_logits = None if from_logits is None else flag("from_logits", from_logits)
         self.class_weights = None
@@ -54,7 +56,9 @@ class Classification(BuiltInLoss):
 
         def compute() -> None:
             if estimate.size and (estimate.min() < 0 or estimate.max() > 1 + PROBABILITY_TOLERANCE):
-                raise ValueError(f"{type(self).__name__} expected probabilities, but got {estimate.min()} to {estimate.max()}")
+                raise ValueError(
+                    f"{type(self).__name__} expected probabilities, but got {estimate.min()} to {estimate.max()}"
+                )
             self.check_targets(target, estimate.shape)
             losses[...], gradient[...], counts[...] = self._log_terms(estimate, target)
             np.multiply(gradient, gradient_scale(shape, rows), out=gradient)
@@ -96,9 +100,13 @@ class CrossEntropy(Classification):
         if target.shape[1:] == estimate[1:]:
             sums = target.sum(-1, dtype=np.float64)
             if (wrong := (abs(sums - 1) > PROBABILITY_TOLERANCE) | (target.min(-1) < 0)).any():
-                raise ValueError(f"each row of target probabilities must be non-negative and sum to 1, unlike {target[wrong][0]}")
+                raise ValueError(
+                    f"each row of target probabilities must be non-negative and sum to 1, unlike {target[wrong][0]}"
+                )
         elif target.dtype.kind == "f" and (wrong := np.isfinite(target) & (target != np.floor(target))).any():
-            raise ValueError(f"labels must be whole numbers, not fractional like {target[wrong][0]}; for regression use MSE")
+            raise ValueError(
+                f"labels must be whole numbers, not fractional like {target[wrong][0]}; for regression use MSE"
+            )
         elif (wrong := (target < 0) | (target >= np.int64(estimate[-1]))).any():
             raise ValueError(
                 f"label {target[wrong][0]:g} is out of range: the model has {estimate[-1]} outputs, "
@@ -118,8 +126,14 @@ class CrossEntropy(Classification):
         classes = estimate.shape[-1]
         wanted = target if target.shape == estimate.shape else target[..., None] == np.arange(classes)
         weights = np.array(self._weights_for(classes))
-        losses, gradient = _negative_log(estimate, weights * (wanted * (1 - self.label_smoothing) + self.label_smoothing / classes))
-        return losses.sum(-1, keepdims=True), gradient, (weights * wanted).sum(-1, keepdims=True) / wanted.sum(-1, keepdims=True)
+        losses, gradient = _negative_log(
+            estimate, weights * (wanted * (1 - self.label_smoothing) + self.label_smoothing / classes)
+        )
+        return (
+            losses.sum(-1, keepdims=True),
+            gradient,
+            (weights * wanted).sum(-1, keepdims=True) / wanted.sum(-1, keepdims=True),
+        )
 
 
 def _binary_weights(target: Any, smoothing: Any, negative: Any, positive: Any) -> Any:

@@ -52,7 +52,9 @@ class Loss:
         if (*target, 1) == estimate or (target == (*estimate, 1) and len(estimate) == 1):
             return estimate
         hint = "" if isinstance(self, BuiltInLoss) else " (a loss that expects this sets matching_shapes = False)"
-        raise ShapeError(f"the model gives shape {batched(estimate)}, but the targets have shape {batched(target)}{hint}")
+        raise ShapeError(
+            f"the model gives shape {batched(estimate)}, but the targets have shape {batched(target)}{hint}"
+        )
 
     def check_targets(self, target: np.ndarray, estimate: Shape) -> None:
         """Raise if the loss is not defined for these values."""
@@ -74,7 +76,9 @@ class Loss:
             result.losses[...] = first.pop() if first else values()
             gradient = self.gradient(own_copy(estimate), own_copy(target))
             if np.shape(gradient) != estimate.shape:
-                raise ShapeError(f"{type(self).__name__}.gradient must have shape {estimate.shape}, not {np.shape(gradient)}")
+                raise ShapeError(
+                    f"{type(self).__name__}.gradient must have shape {estimate.shape}, not {np.shape(gradient)}"
+                )
             np.multiply(gradient, scale, out=result.gradient)
 
         host(compute)

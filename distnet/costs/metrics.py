@@ -88,7 +88,9 @@ class TopKAccuracy(Metric):
 
 def _errors(prediction: np.ndarray, target: np.ndarray) -> np.ndarray:
     if prediction.size != target.size:
-        raise ShapeError(f"an error metric cannot compare outputs {batched(prediction.shape)} with targets {batched(target.shape)}")
+        raise ShapeError(
+            f"an error metric cannot compare outputs {batched(prediction.shape)} with targets {batched(target.shape)}"
+        )
     return np.subtract(prediction, target.reshape(prediction.shape), dtype=np.float64).reshape(len(target), -1)
 
 

@@ -72,9 +72,18 @@ class Dataset:
                 shown = (f"rank {rank} has {dict(zip(*forms[rank][1:], strict=True))}" for rank in (filled[0], odd[0]))
                 raise on_every_rank(MismatchError(f"the shards' rows differ in shape: {', but '.join(shown)}"))
             if filled:
-                borrowed = (self.first_row, self.names, self.input_count, self.has_several, self.has_targets, self.has_weights)
+                borrowed = (
+                    self.first_row,
+                    self.names,
+                    self.input_count,
+                    self.has_several,
+                    self.has_targets,
+                    self.has_weights,
+                )
                 borrowed = communicator.share(borrowed, filled[0])
-                self.first_row, self.names, self.input_count, self.has_several, self.has_targets, self.has_weights = borrowed
+                self.first_row, self.names, self.input_count, self.has_several, self.has_targets, self.has_weights = (
+                    borrowed
+                )
 
     def require_rows(self, with_targets: bool) -> None:
         if self.rows == 0:
@@ -85,7 +94,10 @@ class Dataset:
     def fingerprint(self) -> dict[str, Any]:
         """Shapes, and sums over sampled rows, to compare with `differences`."""
         if self.is_local:
-            return {f"shape of {name}": [self.rows, *row.shape[1:]] for name, row in zip(self.names, self.first_row, strict=True)}
+            return {
+                f"shape of {name}": [self.rows, *row.shape[1:]]
+                for name, row in zip(self.names, self.first_row, strict=True)
+            }
         described: dict[str, Any] = {}
         for name, source in zip(self.names, self.sources, strict=True):
             described[f"shape of {name}"] = list(source.shape)
@@ -102,7 +114,9 @@ def sampled_sums(source: Source, name: str) -> dict[str, list[float]]:
     if count == 0:
         return {"sums": [], "sizes": []}
     rows = np.linspace(0, reach - 1, count).astype(np.int64)
-    values = (read_rows(source, name, rows) if edges is None else read_rows(source, name, range(reach))[rows]).reshape(count, -1)
+    values = (read_rows(source, name, rows) if edges is None else read_rows(source, name, range(reach))[rows]).reshape(
+        count, -1
+    )
     values = np.nan_to_num(values[:, :: 1 + values.shape[1] // _SAMPLED_VALUES].astype(np.float64), posinf=0, neginf=0)
     weighted = values * (1.5 + np.sin(np.arange(values.shape[1])))
     return {"sums": weighted.sum(1).tolist(), "sizes": abs(weighted).sum(1).tolist()}

@@ -25,7 +25,9 @@ class Part(NamedTuple):
     is_table: bool = False
 
 
-def cut_batches(starts: np.ndarray, stops: np.ndarray, micro_batch_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def cut_batches(
+    starts: np.ndarray, stops: np.ndarray, micro_batch_size: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each micro-batch, the start of its batch and its own start and stop."""
     micro_starts = starts[:, None] + np.arange(0, int((stops - starts).max()), micro_batch_size)
     batch, micro = np.nonzero(micro_starts < stops[:, None])
@@ -45,10 +47,14 @@ class Feed:
         self._readers: list[Callable[[np.ndarray], np.ndarray]] = []
         for source, name, table in zip(dataset.sources, dataset.names, tables, strict=True):
             edges, plain = source.chunk_edges(), source if table is None or source.dtype == bool else ArraySource(table)
-            self._readers.append(functools.partial(read_rows, plain, name) if edges is None else ChunkReader(source, name, edges).read)
+            self._readers.append(
+                functools.partial(read_rows, plain, name) if edges is None else ChunkReader(source, name, edges).read
+            )
         self._advisor = PageAdvisor(dataset.sources)
         self._reader_thread = None if is_direct else ThreadPoolExecutor(1, "distnet-reader")
-        own_rows = max(1, order.batch_size * dataset.local_rows // dataset.rows if dataset.is_local else order.batch_size // ranks)
+        own_rows = max(
+            1, order.batch_size * dataset.local_rows // dataset.rows if dataset.is_local else order.batch_size // ranks
+        )
         block_rows = min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // sum(source.row_bytes for source in dataset.sources))
         self._block_places = order.batch_size * min(_MOST_BLOCK_STEPS, max(1, block_rows // own_rows))
         self._coming: tuple[tuple[int, int], Callable[[], list[list[Part]]]] | None = None
@@ -66,12 +72,16 @@ class Feed:
     def _prepare(self, epoch: int, start: int) -> Callable[[], list[list[Part]]]:
         size, total = self._order.batch_size, self._dataset.rows
         batch_starts = np.arange(start, min(start + self._block_places, total), size)
-        batch_starts, starts, stops = cut_batches(batch_starts, np.minimum(batch_starts + size, total), self._micro_batch_size)
+        batch_starts, starts, stops = cut_batches(
+            batch_starts, np.minimum(batch_starts + size, total), self._micro_batch_size
+        )
         before, firsts, counts = self._order.own_part(starts, stops)
         ends = counts.cumsum()
         numbers = self._order.rows_at(np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1]), epoch)
         self._advisor.announce(numbers)
-        plan = np.stack([starts == batch_starts, stops - starts, starts - batch_starts + before, ends - counts, ends], 1).tolist()
+        plan = np.stack(
+            [starts == batch_starts, stops - starts, starts - batch_starts + before, ends - counts, ends], 1
+        ).tolist()
         assemble = functools.partial(self._assemble, plan, numbers)
         return self._reader_thread.submit(assemble).result if self._reader_thread else assemble
 

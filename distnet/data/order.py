@@ -23,7 +23,10 @@ class Order:
     def __init__(self, dataset: Dataset, batch_size: int, seed: int, shuffle: bool, rank: int, size: int) -> None:
         self._dataset, self._seed, self._shuffle, self._rank, self._size = dataset, seed, shuffle, rank, size
         self.batch_size = min(batch_size, dataset.rows)
-        chunked = [(source.row_bytes, edges) for source in dataset.sources if (edges := source.chunk_edges()) is not None]
+        chunked = [
+            (source.row_bytes, edges) for source in dataset.sources if (edges := source.chunk_edges()) is not None
+        ]
+        self._edges: np.ndarray | None
         row_bytes, self._edges = max(chunked, key=lambda pair: pair[0], default=(0, None))
         if self._edges is not None:
             chunk_bytes = row_bytes * int(np.diff(self._edges).max(initial=1))

@@ -65,7 +65,9 @@ def shared(load: Callable[[], Any], *, comm: Any = None) -> Any:
         return arrays[-1][0]
 
     with communicator.operation("shared"):
-        outline = communicator.together(lambda: node.run_alone(lambda: _map_nested(place, load())) if node.rank == 0 else None)
+        outline = communicator.together(
+            lambda: node.run_alone(lambda: _map_nested(place, load())) if node.rank == 0 else None
+        )
         outline, size = node.share((outline, size))
         memory = shared_bytes(communicator, size, reserve=False)
         is_shared = memory is not None
@@ -82,14 +84,21 @@ def shared(load: Callable[[], Any], *, comm: Any = None) -> Any:
         return _map_nested(lambda value: _read_only(view(value)), outline)
 
 
+def _unreshaped(array: np.ndarray) -> np.ndarray:
+    """The array that owns the memory, where this one only gives it another shape, as `np.load` does."""
+    base = array.base
+    if not (isinstance(base, np.ndarray) and array.flags.c_contiguous and base.flags.c_contiguous):
+        return array
+    return base if (base.size, base.dtype) == (array.size, array.dtype) else array
+
+
 def _move(arrays: list[tuple[_Place, np.ndarray]], view: Callable[[_Place], np.ndarray]) -> None:
     """Copy each array from its end, giving back its memory on the way where nothing else refers to it."""
     while arrays:
         place, array = arrays.pop()
         target = view(place)
-        if isinstance(array.base, np.ndarray) and array.flags.c_contiguous and array.base.flags.c_contiguous:
-            if (array.base.size, array.base.dtype) == (array.size, array.dtype):  # a reshaped array, as np.load gives
-                array, target = array.base, target.reshape(array.base.shape)
+        array = _unreshaped(array)
+        target = target.reshape(array.shape)
         if array.ndim and array.flags.c_contiguous and array.flags.owndata:
             step = max(1, _COPY_BYTES // max(1, array[:1].nbytes))
             try:

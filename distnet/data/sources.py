@@ -73,7 +73,7 @@ class ArraySource(Source):
             return table
         is_odd_float = table.dtype.kind == "f" and table.itemsize not in (4, 8)
         kind = (np.float32 if table.itemsize < 4 else np.float64) if is_odd_float else table.dtype.newbyteorder("=")
-        return None if _is_mapped(table) else np.require(table, kind, "CA")
+        return None if _is_mapped(table) else np.require(table, kind, ("C", "A"))
 
 
 class StoreSource(Source):
@@ -115,8 +115,13 @@ class Concatenated(Source):
         if all(edges is None for edges in each):
             return None
         step = max(1, (1 << 20) // self.row_bytes)  # for parts that have no chunks of their own
-        own = [np.arange(0, len(part), step) if edges is None else edges for part, edges in zip(self._parts, each, strict=True)]
-        return np.unique(np.concatenate([self._edges, *(edges + start for edges, start in zip(own, self._edges, strict=False))]))
+        own = [
+            np.arange(0, len(part), step) if edges is None else edges
+            for part, edges in zip(self._parts, each, strict=True)
+        ]
+        return np.unique(
+            np.concatenate([self._edges, *(edges + start for edges, start in zip(own, self._edges, strict=False))])
+        )
 
     def mapped_tables(self) -> list[Table]:
         starts = zip(self._edges.tolist(), self._parts, strict=False)
@@ -133,7 +138,9 @@ def reading(name: str, read: Callable[[], np.ndarray]) -> np.ndarray:
 
 def _mapped_file(path: Any) -> np.ndarray:
     if not os.fspath(path).endswith(".npy"):
-        raise ValueError(f"only a .npy file can be given by its path; open {path} with its own library and pass the array")
+        raise ValueError(
+            f"only a .npy file can be given by its path; open {path} with its own library and pass the array"
+        )
     return np.load(path, mmap_mode="r", allow_pickle=False)
 
 

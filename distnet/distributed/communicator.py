@@ -64,8 +64,12 @@ class Communicator:
             shapes, kinds = zip(*self.all_gather((given.shape, given.dtype)), strict=True)
             kind = np.result_type(*kinds)
             if len(set(shapes)) > 1 or kind.kind not in "biufc":
-                raise on_every_rank(MismatchError(f"world().sum needs numbers of one shape, not {kind} of {sorted(set(shapes))}"))
-            total = given.astype(np.int64 if kind.kind in "biu" and kind != np.uint64 else np.result_type(kind, np.float32))
+                raise on_every_rank(
+                    MismatchError(f"world().sum needs numbers of one shape, not {kind} of {sorted(set(shapes))}")
+                )
+            total = given.astype(
+                np.int64 if kind.kind in "biu" and kind != np.uint64 else np.result_type(kind, np.float32)
+            )
             self.sum_in_place(total)
             return total if total.ndim or isinstance(value, np.ndarray) else total.item()
 
@@ -188,7 +192,9 @@ class Communicator:
         return result
 
     def _report(self, error: Exception) -> tuple[Any, str]:
-        kind = next(kind for kind in type(error).__mro__ if kind.__module__.partition(".")[0] in ("builtins", "distnet"))
+        kind = next(
+            kind for kind in type(error).__mro__ if kind.__module__.partition(".")[0] in ("builtins", "distnet")
+        )
         return kind, f"rank {self.rank} on {socket.gethostname()} failed:\n{''.join(traceback.format_exception(error))}"
 
 

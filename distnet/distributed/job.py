@@ -69,7 +69,11 @@ def _end_job(earlier_hook: Any, kind: type[BaseException], error: BaseException,
         # Starting MPI waits for all ranks. Death by a signal makes the launcher end them sooner.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_SECONDS_TO_REACH_MPI)
-        print(f"distnet: rank {launch.rank if launch else '?'} on {socket.gethostname()} failed; ending the job", file=sys.stderr, flush=True)
+        print(
+            f"distnet: rank {launch.rank if launch else '?'} on {socket.gethostname()} failed; ending the job",
+            file=sys.stderr,
+            flush=True,
+        )
         mpi.start()
         if mpi.is_running():
             mpi.abort("")
@@ -97,7 +101,9 @@ def prepare() -> None:
     """On import: fit the threads to the cores and, on a rank, guard its exits. MPI is not started."""
     launch, own = launcher.detect(), cores.allowed_cores()
     neighbours = (launch.ranks_on_node or launch.size or len(own)) if launch else 1
-    cores.use_cores(cores.fair_share(own, [own] * neighbours), limit_blas=launch is not None or cores.quota() < len(own))
+    cores.use_cores(
+        cores.fair_share(own, [own] * neighbours), limit_blas=launch is not None or cores.quota() < len(own)
+    )
     if launch and launcher.is_first_to_import(launch):
         _guard_exits()
 

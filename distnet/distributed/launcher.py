@@ -31,12 +31,21 @@ def _from_variables() -> Launch | None:
     for launcher, rank, size, local in (
         ("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", _number("OMPI_COMM_WORLD_LOCAL_SIZE")),
         ("MVAPICH's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", _number("MV2_COMM_WORLD_LOCAL_SIZE")),
-        ("a PMI launcher (MPICH's mpiexec, or srun --mpi=pmi2)", "PMI_RANK", "PMI_SIZE", _number("MPI_LOCALNRANKS") or slurm_local),
+        (
+            "a PMI launcher (MPICH's mpiexec, or srun --mpi=pmi2)",
+            "PMI_RANK",
+            "PMI_SIZE",
+            _number("MPI_LOCALNRANKS") or slurm_local,
+        ),
         ("Slurm's srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", slurm_local),
     ):
         if count := _number(size):
             return Launch(launcher, _number(rank) or 0, count, local)
-    for launcher, rank in (("a PMIx launcher", "PMIX_RANK"), ("Cray's launcher", "PALS_RANKID"), ("Cray's aprun", "ALPS_APP_PE")):
+    for launcher, rank in (
+        ("a PMIx launcher", "PMIX_RANK"),
+        ("Cray's launcher", "PALS_RANKID"),
+        ("Cray's aprun", "ALPS_APP_PE"),
+    ):
         if (number := _number(rank)) is not None:
             return Launch(launcher, number, None, _number("PALS_LOCAL_SIZE"))
     return None

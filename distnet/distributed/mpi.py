@@ -206,7 +206,7 @@ class MpiCommunicator(_Group):
     def _share_cores(self) -> None:
         own, launch = cores.allowed_cores(), launcher.detect()
         neighbours = self._node.all_gather(own)
-        unseen = (launch and launch.ranks_on_node or 0) - len(neighbours)  # in other communicators
+        unseen = ((launch and launch.ranks_on_node) or 0) - len(neighbours)  # in other communicators
         share = cores.fair_share(own, neighbours + [own] * unseen)
         for group in (self, self._node, self._across_nodes):
             group.is_oversubscribed = share < 1
@@ -282,11 +282,11 @@ def wrap(comm: Any = None) -> Communicator | None:
         raise TypeError(f"comm must be an mpi4py communicator that holds this rank, not {comm!r}")
     if comm.size == 1:
         return None
-    if comm.Get_attr(_key()) is None:
+    if (serial := comm.Get_attr(_key())) is None:
         communicator = MpiCommunicator(comm)
-        _alive[id(communicator)] = communicator
-        comm.Set_attr(_key(), id(communicator))
-    return _alive[comm.Get_attr(_key())]
+        _alive[serial := id(communicator)] = communicator
+        comm.Set_attr(_key(), serial)
+    return _alive[serial]
 
 
 def leave() -> None:

@@ -32,9 +32,14 @@ class _Answer:
 
 class Watch:
     def __init__(
-        self, activity: Activity, rank: int, size: int,
-        send: Callable[[Any, int], None], receive: Callable[[], Any], abort: Callable[[str], None],
-    ) -> None:  # fmt: skip
+        self,
+        activity: Activity,
+        rank: int,
+        size: int,
+        send: Callable[[Any, int], None],
+        receive: Callable[[], Any],
+        abort: Callable[[str], None],
+    ) -> None:
         self._activity, self._rank, self._size = activity, rank, size
         self._send, self._receive, self._abort = send, receive, abort
         self._excused_at = self._asked_next_at = self._roll_call_cleared_at = float("-inf")
@@ -83,7 +88,9 @@ class Watch:
         elif theirs.name == EXIT and theirs.count <= own.count:
             self._end(own, f"{other} has exited. Every rank must make the same distnet calls, outside any rank check.")
         elif theirs.count == own.count and theirs.name != own.name:
-            self._end(own, f"{other} is in {theirs}. Every rank must make the same distnet calls, outside any rank check.")
+            self._end(
+                own, f"{other} is in {theirs}. Every rank must make the same distnet calls, outside any rank check."
+            )
 
     def _judge_roll_call(self, own: Activity, waited: float) -> None:
         answers = self._answers.values()

@@ -50,14 +50,18 @@ def _build_layers(entries: list[dict[str, Any]], values_in_file: int) -> Paramet
             raise OwnLayerError(entry["type"])
         if entry["type"] not in Layer.by_name:
             raise ValueError(f"there is no layer called {entry['type']!r}")
-        limit = 1 << 31 if entry["type"] == "Reshape" else max(LARGEST_PLAIN_SIZE, values_in_file, len(entry["parts"]) * 2)
+        limit = (
+            1 << 31 if entry["type"] == "Reshape" else max(LARGEST_PLAIN_SIZE, values_in_file, len(entry["parts"]) * 2)
+        )
         if (largest := _largest_number(entry["settings"])) > limit:
             raise ValueError(f"a {entry['type']} declares a size of {largest}")
         parts = [built[number] for number in entry["parts"]]
         depth, uses = 1 + max((part[1] for part in parts), default=0), 1 + sum(part[2] for part in parts)
         if depth > DEEPEST_NESTING or uses > MOST_LAYER_USES:
             raise ValueError(f"it nests deeper than {DEEPEST_NESTING}, or runs more than {MOST_LAYER_USES} layers")
-        built.append((Layer.by_name[entry["type"]].from_settings(entry["settings"], [part[0] for part in parts]), depth, uses))
+        built.append(
+            (Layer.by_name[entry["type"]].from_settings(entry["settings"], [part[0] for part in parts]), depth, uses)
+        )
     return built[-1][0]
 
 

@@ -73,7 +73,9 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Tensors]:
             description = json.loads(text)
             version, checksum = description["format_version"], description.pop("sha256", None)
             if version > FORMAT_VERSION:
-                raise NewerFormatError(f"{path} has format version {version}, and this distnet reads up to {FORMAT_VERSION}; upgrade it")
+                raise NewerFormatError(
+                    f"{path} has format version {version}, and this distnet reads up to {FORMAT_VERSION}; upgrade it"
+                )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         is_intact = checksum == _checksum(description, tensors)
     except FormatError:

@@ -42,7 +42,9 @@ class CheckpointFolder:
                     ) from None
                 time.sleep(0.05)
             except OSError as error:
-                return print(f"distnet: {self.path} cannot be locked ({error}); let no other job use it", file=sys.stderr)
+                return print(
+                    f"distnet: {self.path} cannot be locked ({error}); let no other job use it", file=sys.stderr
+                )
 
     def release(self) -> None:
         if self._lock:
@@ -64,7 +66,9 @@ class CheckpointFolder:
             self._last_sound = file
             return content
         if damage:
-            raise FormatError(f"no checkpoint in {self.path} can be read: {'; '.join(damage)}. Remove them to start afresh")
+            raise FormatError(
+                f"no checkpoint in {self.path} can be read: {'; '.join(damage)}. Remove them to start afresh"
+            )
         return None
 
     def write(self, description: dict[str, Any], tensors: container.Tensors) -> None:

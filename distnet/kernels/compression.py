@@ -20,7 +20,11 @@ def _narrow(x: Any) -> Any:
 
 @traced
 def _widen(like: Any, halves: Any, at: Any, count: Any) -> Any:
-    return (load(halves, at, count, width=lanes_of(like.dtype)).astype(np.uint32) << 16).view(np.float32).astype(like.dtype)
+    return (
+        (load(halves, at, count, width=lanes_of(like.dtype)).astype(np.uint32) << 16)
+        .view(np.float32)
+        .astype(like.dtype)
+    )
 
 
 @Kernel

@@ -92,9 +92,17 @@ def _map(task: Any, function: Any, like: Any, inputs: Any, outputs: Any, rows: i
 
 @Kernel
 def _map_and_sum(
-    task: Any, function: Any, like: Any, inputs: Any, outputs: Any, rows: int, columns: int,
-    sums: Any, chunks: int, chunk_size: int,
-) -> None:  # fmt: skip
+    task: Any,
+    function: Any,
+    like: Any,
+    inputs: Any,
+    outputs: Any,
+    rows: int,
+    columns: int,
+    sums: Any,
+    chunks: int,
+    chunk_size: int,
+) -> None:
     for chunk in range(*share(task, chunks)):
         for at in range(chunk * chunk_size, (chunk + 1) * chunk_size):
             sums[at] = 0.0
@@ -164,9 +172,12 @@ def apply(function: Callable[..., Any], first: np.ndarray, *others: Operand) -> 
 
 
 def sum_columns(
-    function: Callable[..., Any], first: np.ndarray, *others: Operand,
-    outputs: tuple[np.ndarray, ...] = (), count: int = 1,
-) -> Summed:  # fmt: skip
+    function: Callable[..., Any],
+    first: np.ndarray,
+    *others: Operand,
+    outputs: tuple[np.ndarray, ...] = (),
+    count: int = 1,
+) -> Summed:
     """Store the formula's first results in `outputs`; sum the last `count` over all axes but the last.
 
     A formula with no further results has its outputs summed.

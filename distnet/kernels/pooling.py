@@ -88,9 +88,7 @@ def summed(windows: np.ndarray, scale: float) -> np.ndarray:
     return out
 
 
-def spread(
-    windows: np.ndarray, pixels: np.ndarray, scale: float, winners: np.ndarray | None, accumulate: bool
-) -> None:
+def spread(windows: np.ndarray, pixels: np.ndarray, scale: float, winners: np.ndarray | None, accumulate: bool) -> None:
     """Write or add `scale * pixels` to each whole window, or to its winner and zero to the rest."""
     described, _, work = _describe(windows)
     if len(windows):

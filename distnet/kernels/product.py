@@ -101,7 +101,9 @@ def _multiply(task: Any, left: Any, right: Any, out: Any, sizes: Any, blocking: 
         first, last = share((split, splits), depth)
         for start in range(first, max(last, first + 1), block_depth):
             stop = min(start + block_depth, last)
-            line_count = _list_lines(lines, right, start, stop, line, not direct_stride and rightmost - leftmost > WIDEST * size)
+            line_count = _list_lines(
+                lines, right, start, stop, line, not direct_stride and rightmost - leftmost > WIDEST * size
+            )
             for block in range(top, bottom, block_rows):
                 block_end = min(block + block_rows, bottom)
                 for column in range(leftmost, rightmost, WIDEST * size):
@@ -123,7 +125,9 @@ def _multiply(task: Any, left: Any, right: Any, out: Any, sizes: Any, blocking: 
                         ahead = next_panel, shifted(lines, min(fetched, line_count))
                         tile(height, vectors, sources, panel, (target, shifted(out_rows, row), width), begin, ahead)
                         if activation and stop == last:
-                            _activate_tile(target, shifted(out_rows, row), height, width, activation, broadcast(target, slope))
+                            _activate_tile(
+                                target, shifted(out_rows, row), height, width, activation, broadcast(target, slope)
+                            )
                         fetched += stop - start
                         row += height
 
@@ -133,9 +137,13 @@ def _is_contiguous(array: np.ndarray, axis: int) -> bool:
 
 
 def product(
-    left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None,
-    bias: np.ndarray | None = None, activation: Any = None, slope: float = 0.0,
-) -> np.ndarray:  # fmt: skip
+    left: np.ndarray,
+    right: np.ndarray,
+    out: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+    activation: Any = None,
+    slope: float = 0.0,
+) -> np.ndarray:
     """`activation(tensordot(left, right, right.ndim - 1) + bias)` for views with any strides.
 
     The last axis of `out` must be contiguous. Operands from `precision.pairs` give float32.

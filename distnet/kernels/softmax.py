@@ -10,7 +10,19 @@ from .runtime.launch import Kernel
 from .runtime.tape import empty, launch
 from .runtime.threads import share
 from .runtime.tracing import inlined, traced
-from .vectors import broadcast, first_lanes, lane_numbers, lanes, largest_lane, load, maximum, shifted, store, sum_lanes, where
+from .vectors import (
+    broadcast,
+    first_lanes,
+    lane_numbers,
+    lanes,
+    largest_lane,
+    load,
+    maximum,
+    shifted,
+    store,
+    sum_lanes,
+    where,
+)
 
 
 def rows_of(x: np.ndarray) -> tuple[int, int, int]:
@@ -79,9 +91,18 @@ def _wanted(target: Any, row: Any, at: Any, columns: Any) -> Any:
 
 @Kernel
 def _cross_entropy(
-    task: Any, logits: Any, target: Any, class_weights: Any, smoothing: float, scale: float,
-    losses: Any, counts: Any, gradient: Any, rows: int, columns: int,
-) -> None:  # fmt: skip
+    task: Any,
+    logits: Any,
+    target: Any,
+    class_weights: Any,
+    smoothing: float,
+    scale: float,
+    losses: Any,
+    counts: Any,
+    gradient: Any,
+    rows: int,
+    columns: int,
+) -> None:
     for row in range(*share(task, rows)):
         x, out = shifted(logits, row * columns), shifted(gradient, row * columns)
         peak, exponentials = _exponentiate(x, out, columns)

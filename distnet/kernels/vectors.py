@@ -7,18 +7,7 @@ import numpy as np
 from llvmlite import ir
 
 from .runtime.processor import LINE_BYTES, lanes_of
-from .runtime.tracing import (
-    Pointer,
-    Value,
-    Variable,
-    allocate,
-    builder,
-    call,
-    constant,
-    llvm_type,
-    traced,
-    unify,
-)
+from .runtime.tracing import Pointer, Value, Variable, allocate, builder, call, constant, llvm_type, traced, unify
 
 _INT32 = ir.IntType(32)
 

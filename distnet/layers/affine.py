@@ -47,7 +47,7 @@ class Affine(Layer):
         bias = self.own_parameters.get("bias")
         finish: dict[str, Any] = {"activation": activation.function, "slope": activation.slope} if activation else {}
         y, linear_backward = self.linear(x, context, bias=None if bias is None else context.value(bias), **finish)
-        y, unpool = context.call_sibling(*pool, y) if pool else (y, None)
+        y, unpool = context.call_sibling(pool[0], pool[1], y) if pool else (y, None)
         activated = y if activation else None
 
         def backward(gradient: np.ndarray) -> np.ndarray | None:

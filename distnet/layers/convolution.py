@@ -25,9 +25,15 @@ class Convolution(Affine):
     axes: ClassVar[int]
 
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: Any, stride: Any = 1,
-        padding: Any = "valid", dilation: Any = 1, bias: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = "valid",
+        dilation: Any = 1,
+        bias: bool = True,
+    ) -> None:
         self.in_channels = whole_number("in_channels", in_channels)
         self.out_channels = whole_number("out_channels", out_channels)
         self.kernel_size = whole_numbers("kernel_size", kernel_size, self.axes)
@@ -100,7 +106,12 @@ def _phases(length: int, size: int, stride: int, dilation: int, before: int) -> 
 
 
 def _input_gradient(
-    gradient: np.ndarray, weight: np.ndarray, windows: Windows, margins: Margins, shape: tuple[int, ...], context: Context
+    gradient: np.ndarray,
+    weight: np.ndarray,
+    windows: Windows,
+    margins: Margins,
+    shape: tuple[int, ...],
+    context: Context,
 ) -> np.ndarray:
     """For each phase, an unstrided convolution of the output's gradient with the flipped kernel."""
     geometry = zip(shape[1:-1], windows.size, windows.stride, windows.dilation, margins, strict=True)

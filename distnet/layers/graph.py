@@ -68,7 +68,10 @@ class Network(Layer):
         first = network.input_count = whole_number("input_count", settings["input_count"])
         described = enumerate(zip(settings["steps"], parts, strict=True), first)
         steps = [Step(str(name), part, tuple(sources), result) for result, ((name, sources), part) in described]
-        for sources, limit in [*((step.sources, step.result) for step in steps), (settings["results"], first + len(steps))]:
+        for sources, limit in [
+            *((step.sources, step.result) for step in steps),
+            (settings["results"], first + len(steps)),
+        ]:
             if not sources or any(whole_number("a source", source, least=0) >= limit for source in sources):
                 raise ValueError("a step uses a value that does not come before it")
         network._connect(steps, tuple(settings["results"]))
@@ -92,7 +95,7 @@ class Network(Layer):
         def sole_user(value: int, kind: type) -> Any:
             follows = pending and pending[-1].sources == (value,) and uses[value] == 1
             function = pending[-1].function if follows else None
-            return function if isinstance(function, kind) and function.is_built_in else None  # type: ignore[attr-defined]
+            return function if function is not None and function.is_built_in and isinstance(function, kind) else None
 
         while pending:
             first = pending.pop()
@@ -112,7 +115,9 @@ class Network(Layer):
         steps, backwards = list(self._fused_steps(context)), []
         uses = Counter((*self.results, *(source for step in steps for source in step.sources)))
         for step in steps:
-            values[step.result], backward = context.call(step.name, step.function, _pick(values, step.sources), **step.fused)
+            values[step.result], backward = context.call(
+                step.name, step.function, _pick(values, step.sources), **step.fused
+            )
             backwards.append(backward)
             uses.subtract(step.sources)
             values = {number: value for number, value in values.items() if uses[number]}  # frees their memory
@@ -187,7 +192,9 @@ class Residual(Network):
         body, skipped = len(steps), 0
         if shortcut is not None:
             skipped = body + 1
-            steps.append(Step("shortcut", instance("shortcut", shortcut, ParametricFunction, "dn.Dense(4, 2)"), (0,), skipped))
+            steps.append(
+                Step("shortcut", instance("shortcut", shortcut, ParametricFunction, "dn.Dense(4, 2)"), (0,), skipped)
+            )
         steps.append(Step("", ResidualSum(), (body, skipped), len(steps) + 1))
         self._connect(steps, (len(steps),))
 

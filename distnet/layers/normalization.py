@@ -95,7 +95,10 @@ class BatchNorm(_Normalization):
         sums = context.sum_over_ranks(converted(sum_columns(_deviations, x, centre, count=2), np.float64))
         update(_moments, (mean, variance), centre, sums[0], sums[1], count)
         if context.updates_buffers:
-            for name, value, correction in (("running_mean", mean, 1.0), ("running_variance", variance, count / (count - 1))):
+            for name, value, correction in (
+                ("running_mean", mean, 1.0),
+                ("running_variance", variance, count / (count - 1)),
+            ):
                 average = self.own_buffers[name]
                 update(_moving_average, (average,), average, value, self.momentum, correction)
         return converted(mean, x.dtype), converted(variance, x.dtype)
@@ -157,7 +160,9 @@ class Standardize(Layer):
     def __init__(self, mean: Any, scale: Any) -> None:
         mean, scale = (numeric(np.atleast_1d(value), name) for name, value in (("mean", mean), ("scale", scale)))
         if mean.ndim != 1 or mean.shape != scale.shape or not mean.size:
-            raise ValueError(f"mean and scale must have one value for each channel, not shapes {mean.shape} and {scale.shape}")
+            raise ValueError(
+                f"mean and scale must have one value for each channel, not shapes {mean.shape} and {scale.shape}"
+            )
         if not (np.isfinite(mean).all() and np.isfinite(scale).all() and (scale > 0).all()):
             raise ValueError("mean and scale must be finite, and scale above 0; look for NaN in the data")
         self.channels = len(mean)

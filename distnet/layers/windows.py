@@ -47,7 +47,9 @@ class Windows:
         axes = zip(x.shape[1:-1], self.span, self.stride, strict=True)
         places = places or tuple((length - span) // stride + 1 for length, span, stride in axes)
         pitch = [math.prod(x.shape[axis + 1 :]) * x.itemsize for axis in range(x.ndim)]
-        moves = [byte * step for steps in (self.stride, self.dilation) for byte, step in zip(pitch[1:], steps, strict=False)]
+        moves = [
+            byte * step for steps in (self.stride, self.dilation) for byte, step in zip(pitch[1:], steps, strict=False)
+        ]
         offset = sum(byte * first for byte, first in zip(pitch[1:], start or (), strict=False))
         return strided(x, (len(x), *places, *self.size, x.shape[-1]), (pitch[0], *moves, pitch[-1]), offset)
 

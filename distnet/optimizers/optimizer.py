@@ -37,7 +37,9 @@ class Optimizer:
     _split_by: Any = None  # the trainer that holds the state in slices, if any
 
     def __init__(self, learning_rate: float | Schedule = 0.001, *, clip_norm: float | None = None) -> None:
-        self.learning_rate = learning_rate if callable(learning_rate) else real_number("learning_rate", learning_rate, above=0)
+        self.learning_rate = (
+            learning_rate if callable(learning_rate) else real_number("learning_rate", learning_rate, above=0)
+        )
         self.clip_norm = None if clip_norm is None else real_number("clip_norm", clip_norm, above=0)
 
     def update(self, weights: np.ndarray, gradient: np.ndarray, state: Mapping[str, np.ndarray]) -> None:
@@ -72,7 +74,9 @@ class Optimizer:
         """What must be the same on every rank, and for a run to resume."""
         own = {name: value for name, value in public_settings(self).items() if name not in _COUNTS}
         rate = f"{self._rate} x {describe(self._schedule)}" if self._schedule else self._rate
-        return {"optimizer": type(self).__name__, "learning_rate": rate} | {f"optimizer's {k}": v for k, v in own.items()}
+        return {"optimizer": type(self).__name__, "learning_rate": rate} | {
+            f"optimizer's {k}": v for k, v in own.items()
+        }
 
     def attach(self, model: ParametricFunction) -> None:
         """Tie the state to one model, with all of it on this rank."""
@@ -81,7 +85,9 @@ class Optimizer:
         if known is not None and (known.keys() != owners.keys() or any(known[k] is not owners[k] for k in known)):
             raise ValueError("this optimizer holds the state of another model; make a new one for each model")
         if self._split_by is not None:
-            raise RuntimeError("this optimizer's state is split over the ranks; call close() on its Trainer on every rank")
+            raise RuntimeError(
+                "this optimizer's state is split over the ranks; call close() on its Trainer on every rank"
+            )
         self._owners = owners
 
     def state_of(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, np.ndarray]:
@@ -106,9 +112,14 @@ class Rule(Optimizer):
         raise NotImplementedError
 
     def trace(
-        self, name: str, weights: np.ndarray, gradient: Operand, scale: Operand,
-        state: Sequence[np.ndarray], coefficients: Sequence[Operand],
-    ) -> None:  # fmt: skip
+        self,
+        name: str,
+        weights: np.ndarray,
+        gradient: Operand,
+        scale: Operand,
+        state: Sequence[np.ndarray],
+        coefficients: Sequence[Operand],
+    ) -> None:
         """Update a slice of parameter `name`, whose gradient is `scale * gradient`."""
         raise NotImplementedError
 

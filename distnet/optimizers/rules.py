@@ -40,9 +40,14 @@ class SGD(Rule):
     """
 
     def __init__(
-        self, learning_rate: float | Schedule = 0.01, momentum: float = 0.0, dampening: float | None = None,
-        nesterov: bool = False, *, clip_norm: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        learning_rate: float | Schedule = 0.01,
+        momentum: float = 0.0,
+        dampening: float | None = None,
+        nesterov: bool = False,
+        *,
+        clip_norm: float | None = None,
+    ) -> None:
         super().__init__(learning_rate, clip_norm=clip_norm)
         self.momentum = real_number("momentum", momentum, least=0, below=1)
         self.dampening = None if dampening is None else real_number("dampening", dampening, least=0, below=1)
@@ -58,7 +63,15 @@ class SGD(Rule):
             return self.momentum, intake, rate * self.momentum, rate * intake
         return self.momentum, intake, rate, 0.0
 
-    def trace(self, name: str, weights: np.ndarray, gradient: Operand, scale: Operand, state: State, coefficients: Coefficients) -> None:
+    def trace(
+        self,
+        name: str,
+        weights: np.ndarray,
+        gradient: Operand,
+        scale: Operand,
+        state: State,
+        coefficients: Coefficients,
+    ) -> None:
         if state:
             update(_momentum, (weights, *state), weights, gradient, scale, *state, *coefficients)
         else:
@@ -78,9 +91,13 @@ class RMSprop(Rule):
     state_names = ("square",)
 
     def __init__(
-        self, learning_rate: float | Schedule = 0.001, decay: float = 0.99, epsilon: float = 1e-8,
-        *, clip_norm: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        learning_rate: float | Schedule = 0.001,
+        decay: float = 0.99,
+        epsilon: float = 1e-8,
+        *,
+        clip_norm: float | None = None,
+    ) -> None:
         super().__init__(learning_rate, clip_norm=clip_norm)
         self.decay = real_number("decay", decay, least=0, below=1)
         self.epsilon = real_number("epsilon", epsilon, least=1e-30)
@@ -88,7 +105,15 @@ class RMSprop(Rule):
     def coefficients(self) -> Sequence[float]:
         return self.learning_rate, 1 - self.decay, self.epsilon
 
-    def trace(self, name: str, weights: np.ndarray, gradient: Operand, scale: Operand, state: State, coefficients: Coefficients) -> None:
+    def trace(
+        self,
+        name: str,
+        weights: np.ndarray,
+        gradient: Operand,
+        scale: Operand,
+        state: State,
+        coefficients: Coefficients,
+    ) -> None:
         update(_rmsprop, (weights, *state), weights, gradient, scale, *state, *coefficients)
 
 
@@ -111,9 +136,14 @@ class Adam(Rule):
     no_decay: tuple[str, ...] = ()
 
     def __init__(
-        self, learning_rate: float | Schedule = 0.001, beta_1: float = 0.9, beta_2: float = 0.999,
-        epsilon: float = 1e-8, *, clip_norm: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        learning_rate: float | Schedule = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        *,
+        clip_norm: float | None = None,
+    ) -> None:
         super().__init__(learning_rate, clip_norm=clip_norm)
         self.beta_1 = real_number("beta_1", beta_1, least=0, below=1)
         self.beta_2 = real_number("beta_2", beta_2, least=0, below=1)
@@ -127,7 +157,15 @@ class Adam(Rule):
     def _decay_for(self, name: str, decay: Operand) -> Operand:
         return np.zeros_like(decay) if any(fnmatch.fnmatchcase(name, glob) for glob in self.no_decay) else decay
 
-    def trace(self, name: str, weights: np.ndarray, gradient: Operand, scale: Operand, state: State, coefficients: Coefficients) -> None:
+    def trace(
+        self,
+        name: str,
+        weights: np.ndarray,
+        gradient: Operand,
+        scale: Operand,
+        state: State,
+        coefficients: Coefficients,
+    ) -> None:
         decay, *rest = coefficients
         update(_adam, (weights, *state), weights, gradient, scale, *state, self._decay_for(name, decay), *rest)
 
@@ -136,10 +174,16 @@ class AdamW(Adam):
     """Adam, and w -= learning_rate weight_decay w for each parameter that no glob in `no_decay` matches."""
 
     def __init__(
-        self, learning_rate: float | Schedule = 0.001, beta_1: float = 0.9, beta_2: float = 0.999,
-        epsilon: float = 1e-8, weight_decay: float = 0.01, *, no_decay: str | Sequence[str] = (),
+        self,
+        learning_rate: float | Schedule = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        no_decay: str | Sequence[str] = (),
         clip_norm: float | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon, clip_norm=clip_norm)
         self.weight_decay = real_number("weight_decay", weight_decay, least=0)
         self.no_decay = (no_decay,) if isinstance(no_decay, str) else tuple(no_decay)
@@ -166,10 +210,20 @@ class LAMB(AdamW):
 
     elementwise = False
 
-    def trace(self, name: str, weights: np.ndarray, gradient: Operand, scale: Operand, state: State, coefficients: Coefficients) -> None:
+    def trace(
+        self,
+        name: str,
+        weights: np.ndarray,
+        gradient: Operand,
+        scale: Operand,
+        state: State,
+        coefficients: Coefficients,
+    ) -> None:
         decay, rate, *rest = coefficients
         direction, trusted = empty(weights.shape, weights.dtype), empty((), np.float64)
-        update(_lamb_direction, (direction, *state), weights, gradient, scale, *state, self._decay_for(name, decay), *rest)
+        update(
+            _lamb_direction, (direction, *state), weights, gradient, scale, *state, self._decay_for(name, decay), *rest
+        )
         squares = (total(square, array, empty((), np.float64)) for array in (weights, direction))
         update(_trusted_rate, (trusted,), rate, *squares)
         update(_descend, (weights,), weights, direction, 1.0, trusted)

@@ -42,11 +42,15 @@ class Updater:
     """`sum_over_owners` adds a number over ranks whose pieces make up one whole model."""
 
     def __init__(
-        self, optimizer: Optimizer, pieces: list[Piece], regularizers: Sequence[Any], dtype: np.dtype,
-        sum_over_owners: Callable[[float], float] = float
+        self,
+        optimizer: Optimizer,
+        pieces: list[Piece],
+        regularizers: Sequence[Any],
+        dtype: np.dtype,
+        sum_over_owners: Callable[[float], float] = float,
     ) -> None:
         self._optimizer, self._sum_over_owners = optimizer, sum_over_owners
-        self._rule: Any = optimizer if _is_built_in(optimizer) else None
+        self._rule = optimizer if isinstance(optimizer, Rule) and _is_built_in(optimizer) else None
         count = 1 + (len(self._rule.coefficients()) if self._rule else 0)
         self._numbers, self._pack = np.zeros(count, dtype), struct.Struct(f"{count}{dtype.char}").pack_into
         self._squares, self._one = np.zeros(1), np.ones((), dtype)
@@ -89,7 +93,7 @@ class Updater:
             regularizer.trace_projection(piece.weights)
         if before is not None:
             checksum = total(identity, piece.weights, empty((1,), np.float64))
-            host(lambda: math.isfinite(checksum[0]) or self._undo(piece, before))
+            host(lambda: None if math.isfinite(checksum[0]) else self._undo(piece, before))
 
     def _run_users_update(self, piece: Piece) -> None:
         state = dict(piece.state)
@@ -98,7 +102,9 @@ class Updater:
             raise TypeError(f"{type(self._optimizer).__name__}.update must change weights in place and return nothing")
         for key, array in state.items():
             if key not in piece.state:
-                raise KeyError(f"{type(self._optimizer).__name__} must list {key!r} in state_names, so that it is saved")
+                raise KeyError(
+                    f"{type(self._optimizer).__name__} must list {key!r} in state_names, so that it is saved"
+                )
             if array is not piece.state[key]:
                 piece.state[key][...] = array
 

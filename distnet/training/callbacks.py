@@ -40,7 +40,9 @@ class _Monitor(Callback):
     def _observe(self, state: State) -> dict[str, Any]:
         """The best value so far, its epoch, and the validations `since`."""
         if self.monitor not in state.metrics:
-            raise ValueError(f"{self._key}: the figures are {', '.join(state.metrics)}; pass validation_data or metrics")
+            raise ValueError(
+                f"{self._key}: the figures are {', '.join(state.metrics)}; pass validation_data or metrics"
+            )
         record = state.memory.setdefault(self._key, {"best": None, "epoch": None, "since": 0})
         value, sign = float(state.metrics[self.monitor]), 1 if self.mode == "max" else -1
         if math.isfinite(value) and (record["best"] is None or sign * (value - record["best"]) > self.min_delta):
@@ -54,9 +56,14 @@ class EarlyStopping(_Monitor):
     """Stop after `patience` validations without a new best. However the run ends, restore the best weights."""
 
     def __init__(
-        self, monitor: str = "val_loss", patience: int = 5, *, min_delta: float = 0.0,
-        mode: str | None = None, restore_best_weights: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        monitor: str = "val_loss",
+        patience: int = 5,
+        *,
+        min_delta: float = 0.0,
+        mode: str | None = None,
+        restore_best_weights: bool = True,
+    ) -> None:
         super().__init__(monitor, mode, min_delta)
         self.patience = whole_number("patience", patience, least=0)
         self.restore_best_weights = flag("restore_best_weights", restore_best_weights)
@@ -76,9 +83,15 @@ class ReduceOnPlateau(_Monitor):
     """Multiply the learning rate by `factor` after each `patience` validations without a new best."""
 
     def __init__(
-        self, monitor: str = "val_loss", patience: int = 3, *, factor: float = 0.1,
-        min_rate: float = 0.0, min_delta: float = 0.0, mode: str | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        monitor: str = "val_loss",
+        patience: int = 3,
+        *,
+        factor: float = 0.1,
+        min_rate: float = 0.0,
+        min_delta: float = 0.0,
+        mode: str | None = None,
+    ) -> None:
         super().__init__(monitor, mode, min_delta)
         self.patience = whole_number("patience", patience, least=0)
         self.factor = real_number("factor", factor, above=0, below=1)

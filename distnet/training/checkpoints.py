@@ -24,7 +24,9 @@ _RUN_OVER_SAVE_TIME = 100  # so that saves which nobody asked for take 1% of a r
 class Checkpoints:
     """`settings` is what must not change between a run and its resumption."""
 
-    def __init__(self, path: str | os.PathLike[str], every: float | None, communicator: Communicator, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], every: float | None, communicator: Communicator, settings: dict[str, Any]
+    ) -> None:
         self._folder, self._every, self._communicator = CheckpointFolder(path), every, communicator
         self._settings = json.loads(json.dumps(settings))
         self.path = self._folder.path
@@ -34,7 +36,9 @@ class Checkpoints:
     def is_due(self, now: float, at_epoch_end: bool = False) -> bool:
         affordable = _RUN_OVER_SAVE_TIME * self.save_seconds
         interval = max(_DEFAULT_SECONDS, affordable) if self._every is None else self._every
-        return self._communicator.rank == 0 and now - self._saved_at >= (min(interval, affordable) if at_epoch_end else interval)
+        return self._communicator.rank == 0 and now - self._saved_at >= (
+            min(interval, affordable) if at_epoch_end else interval
+        )
 
     def save(self, replica: Replica, state: State, tally: Tally) -> None:
         start = perf_counter()
@@ -47,20 +51,29 @@ class Checkpoints:
     def _write(self, replica: Replica, state: State, tally: Tally, optimizer_state: Any) -> None:
         tensors, groups = arrays_of(state.model), {"optimizer": optimizer_state, "snapshots": state.snapshots}
         index = [(group, outer, inner) for group, table in groups.items() for outer in table for inner in table[outer]]
-        tensors |= {f"{RUN_PREFIX}{group}/{outer}/{inner}": groups[group][outer][inner] for group, outer, inner in index}
+        tensors |= {
+            f"{RUN_PREFIX}{group}/{outer}/{inner}": groups[group][outer][inner] for group, outer, inner in index
+        }
         optimizer, history = state.optimizer, state.history
         run = {
-            "tally": asdict(tally), "arrays": index, "memory": state.memory, "metrics": state.metrics, "epoch": state.epoch,
+            "tally": asdict(tally),
+            "arrays": index,
+            "memory": state.memory,
+            "metrics": state.metrics,
+            "epoch": state.epoch,
             "optimizer": {"step": optimizer.step, "epoch": optimizer.epoch, "position": optimizer.position},
             "history": [history, history.profile, history.validations],
-        }  # fmt: skip
+        }
         self._folder.write(
             {
-                "kind": "checkpoint", "architecture": architecture.describe(state.model), "settings": self._settings,
-                "settings_now": self._settings | replica.cost.settings() | optimizer.settings(), "run": to_json(run),
+                "kind": "checkpoint",
+                "architecture": architecture.describe(state.model),
+                "settings": self._settings,
+                "settings_now": self._settings | replica.cost.settings() | optimizer.settings(),
+                "run": to_json(run),
             },
             tensors,
-        )  # fmt: skip
+        )
 
     def _read(self) -> Any:
         self._folder.claim()
@@ -70,12 +83,15 @@ class Checkpoints:
         if description.get("kind") != "checkpoint":
             raise FormatError(f"the newest file in {self.path} is a model, not a checkpoint; move it away")
         # Callbacks may have changed the very objects that are now passed again, as in a notebook.
-        found = [differences(description[key], self._settings, "in the checkpoint", "now") for key in ("settings", "settings_now")]
+        found = [
+            differences(description[key], self._settings, "in the checkpoint", "now")
+            for key in ("settings", "settings_now")
+        ]
         if all(found):
             raise MismatchError(
-                f"the checkpoint in {self.path} belongs to another run: {'; '.join(found[0][:6])}. Nothing was changed. "
-                "To start afresh, delete that folder or give another. To go on from its weights with the new settings, "
-                f"call dn.load({str(self.path)!r}, model) and train with another folder"
+                f"the checkpoint in {self.path} belongs to another run: {'; '.join(found[0][:6])}. "
+                "Nothing was changed. To start afresh, delete that folder or give another. To go on from its weights "
+                f"with the new settings, call dn.load({str(self.path)!r}, model) and train with another folder"
             )
         return description, tensors
 

@@ -29,7 +29,11 @@ def check_data(cost: Cost, dataset: Dataset, first_row: Any = None) -> None:
     if dataset.local_rows:
         _, all_y, all_weights = dataset.unpack(dataset.in_memory())
         for block in inference.blocks(0, dataset.local_rows, max(1, _BLOCK_VALUES // max(1, y.size))):
-            cost.check_targets(shape, y if first_row or all_y is None else all_y[block], None if all_weights is None else all_weights[block])
+            cost.check_targets(
+                shape,
+                y if first_row or all_y is None else all_y[block],
+                None if all_weights is None else all_weights[block],
+            )
 
 
 def first_non_finite(dataset: Dataset, arrays: Any, numbers: Any, dtype: np.dtype) -> str | None:

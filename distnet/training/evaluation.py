@@ -1,5 +1,7 @@
 """Run a model over many rows, split among the ranks."""
 
+import functools
+import itertools
 import math
 import socket
 import weakref
@@ -74,7 +76,7 @@ class _Scoring(Layer):
         sums = assign(empty((2,), np.float64), 0.0)
         cost.measure(scores, y, context.real(batch[-1]) if has_weights else None, 1, sums)
         is_logits = isinstance(cost.loss, Classification) and not cost.scores_probabilities
-        prediction = cost.loss.probabilities(scores) if is_logits else scores  # type: ignore[attr-defined]
+        prediction = cost.loss.probabilities(scores) if is_logits else scores
         ranking = scores if getattr(cost.loss, "normalization", None) == "softmax" else prediction
         return (sums, prediction, ranking), no_gradient
 
@@ -82,7 +84,9 @@ class _Scoring(Layer):
 _scorings: weakref.WeakKeyDictionary[Cost, dict[Any, _Scoring]] = weakref.WeakKeyDictionary()
 
 
-def _score_own_rows(cost: Cost, dataset: Dataset, rows: range, metrics: dict[str, AnyMetric]) -> tuple[list[Any], list[Any]]:
+def _score_own_rows(
+    cost: Cost, dataset: Dataset, rows: range, metrics: dict[str, AnyMetric]
+) -> tuple[list[Any], list[Any]]:
     """The sums for the loss and for each `Metric`, and the predictions and targets that functions need."""
     scorings, form = _scorings.setdefault(cost, {}), (dataset.has_several, dataset.input_count, dataset.has_weights)
     scoring = scorings.get(form) or scorings.setdefault(form, _Scoring(cost, dataset))
@@ -120,17 +124,28 @@ def score(cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric], communica
         if isinstance(metric, Metric):
             results[name] = metric.result(next(sums))
             continue
-        whole = whole or [np.concatenate(each) for each in zip(*sum(communicator.all_gather(kept), []), strict=True)]
-        prediction, y = whole
-        y = y.reshape(cost.loss.target_shape(prediction.shape, y.shape))
-        results[name] = communicator.on_first_rank(lambda m=metric, p=prediction, y=y: float(np.mean(m(p, y))), patiently=True)  # type: ignore[misc]
+        if not whole:
+            pairs = itertools.chain.from_iterable(communicator.all_gather(kept))
+            prediction, y = map(np.concatenate, zip(*pairs, strict=True))
+            whole = [prediction, y.reshape(cost.loss.target_shape(prediction.shape, y.shape))]
+        results[name] = communicator.on_first_rank(functools.partial(_mean_of, metric, *whole), patiently=True)
     return results
 
 
+def _mean_of(metric: Any, prediction: np.ndarray, y: np.ndarray) -> float:
+    return float(np.mean(metric(prediction, y)))
+
+
 def evaluate(
-    cost: Cost, x: Any, y: Any = None, *, metrics: Any = (), sample_weight: Any = None,
-    comm: Any = None, stall_timeout: float | None = None,
-) -> dict[str, Any]:  # fmt: skip
+    cost: Cost,
+    x: Any,
+    y: Any = None,
+    *,
+    metrics: Any = (),
+    sample_weight: Any = None,
+    comm: Any = None,
+    stall_timeout: float | None = None,
+) -> dict[str, Any]:
     """`{"loss": ..., metric: ...}` over exactly these rows, on every rank. Weights count in the loss alone."""
     communicator = resolve(comm)
     named = named_metrics(metrics, instance("cost", cost, Cost, "dn.Cost(model, dn.MSE())").loss)
@@ -145,7 +160,9 @@ def evaluate(
         return score(cost, dataset, named, communicator)
 
 
-def predict(model: ParametricFunction, x: Any, *, out: Any = None, comm: Any = None, stall_timeout: float | None = None) -> Batch:
+def predict(
+    model: ParametricFunction, x: Any, *, out: Any = None, comm: Any = None, stall_timeout: float | None = None
+) -> Batch:
     """The model's output for every row, in order, on every rank. For a `LocalShard`, for this rank's rows.
 
     `out`, such as a memory map, is filled and returned instead of a new array.
@@ -172,10 +189,18 @@ def _predict(model: ParametricFunction, dataset: Dataset, out: Any, communicator
     result = map_batch(lambda y: np.empty((rows, *y.shape[1:]), y.dtype), like) if out is None else out
     communicator.together(lambda: _check_out(result, like, rows))
     is_direct = out is None or communicator.size == 1
-    round_rows = max(1, rows if is_direct else communicator.size * size, _ROUND_BYTES // max(1, sum(y.nbytes for y in members(like))))
+    round_rows = max(
+        1, rows if is_direct else communicator.size * size, _ROUND_BYTES // max(1, sum(y.nbytes for y in members(like)))
+    )
     # Ranks of one node that map one file see each other's writes, so one of them is enough.
-    files = communicator.node.all_gather([(socket.gethostname(), _mapped_file(y)) for y in members(result)] if not is_direct else None)
-    writes = is_direct or not all(map(_mapped_file, members(result))) or files.index(files[communicator.node.rank]) == communicator.node.rank
+    files = communicator.node.all_gather(
+        [(socket.gethostname(), _mapped_file(y)) for y in members(result)] if not is_direct else None
+    )
+    writes = (
+        is_direct
+        or not all(map(_mapped_file, members(result)))
+        or files.index(files[communicator.node.rank]) == communicator.node.rank
+    )
 
     for part in inference.blocks(0, rows, round_rows):
         count = part.stop - part.start
@@ -183,7 +208,9 @@ def _predict(model: ParametricFunction, dataset: Dataset, out: Any, communicator
         buffers = members(result) if is_direct else [np.empty((count, *y.shape[1:]), y.dtype) for y in members(like)]
 
         def fill(first: int = part.start, buffers: Any = buffers, edges: list[int] = edges) -> None:
-            for numbers, arrays in _blocks(dataset, first + edges[communicator.rank], first + edges[communicator.rank + 1], size):
+            for numbers, arrays in _blocks(
+                dataset, first + edges[communicator.rank], first + edges[communicator.rank + 1], size
+            ):
                 for buffer, y in zip(buffers, members(runner.run(model, dataset.unpack(arrays)[0])), strict=True):
                     buffer[numbers.start - first : numbers.stop - first] = y
 
@@ -194,8 +221,14 @@ def _predict(model: ParametricFunction, dataset: Dataset, out: Any, communicator
                 target[part] = buffer
     inference.release(model, runner)
     if out is not None:
-        communicator.together(lambda: [y.flush() for y in members(out) if isinstance(y, np.memmap)])
+        communicator.together(lambda: _flush(out))
     return like_batch(like, list(members(result)))
+
+
+def _flush(out: Batch) -> None:
+    for array in members(out):
+        if isinstance(array, np.memmap):
+            array.flush()
 
 
 def _mapped_file(array: Any) -> Any:
@@ -207,5 +240,7 @@ def _check_out(out: Any, like: Batch, rows: int) -> None:
     wanted = [(rows, *y.shape[1:]) for y in members(like)]
     if (given := [getattr(y, "shape", None) for y in members(out)]) != wanted:
         raise ShapeError(f"out must have shape {', '.join(map(str, wanted))}, not {', '.join(map(str, given))}")
-    if any(np.dtype(y.dtype).kind != "f" or not getattr(getattr(y, "flags", None), "writeable", True) for y in members(out)):
+    if any(
+        np.dtype(y.dtype).kind != "f" or not getattr(getattr(y, "flags", None), "writeable", True) for y in members(out)
+    ):
         raise ValueError('out must be a writable array of floats; open a memory map with mode "w+" or "r+"')

@@ -34,15 +34,36 @@ Path = str | os.PathLike[str]
 
 
 def fit(
-    cost: Cost, x: Any, y: Any = None, *, optimizer: Optimizer, batch_size: int, epochs: int | None = None,
-    seed: int = 0, shuffle: bool = True, validation_data: Any = None,
-    validation_callback: Callable[[State], Any] | None = None, validate_every: int | None = None,
-    max_steps: int | None = None, callbacks: Any = (), checkpoint: Path | None = None, precision: str | None = None,
-    metrics: Any = (), sample_weight: Any = None, transform: Transform | None = None,
-    micro_batch_size: int | None = None, checkpoint_every: float | None = None, time_limit: float | None = None,
-    stall_timeout: float | None = None, strategy: str = "auto", compression: str | None = None,
-    sync_every: int | None = None, progress: bool = True, timeline: Path | None = None, comm: Any = None,
-) -> History:  # fmt: skip
+    cost: Cost,
+    x: Any,
+    y: Any = None,
+    *,
+    optimizer: Optimizer,
+    batch_size: int,
+    epochs: int | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    validation_data: Any = None,
+    validation_callback: Callable[[State], Any] | None = None,
+    validate_every: int | None = None,
+    max_steps: int | None = None,
+    callbacks: Any = (),
+    checkpoint: Path | None = None,
+    precision: str | None = None,
+    metrics: Any = (),
+    sample_weight: Any = None,
+    transform: Transform | None = None,
+    micro_batch_size: int | None = None,
+    checkpoint_every: float | None = None,
+    time_limit: float | None = None,
+    stall_timeout: float | None = None,
+    strategy: str = "auto",
+    compression: str | None = None,
+    sync_every: int | None = None,
+    progress: bool = True,
+    timeline: Path | None = None,
+    comm: Any = None,
+) -> History:
     """Train `cost.estimator` in place, on every rank of `comm`, and return the history.
 
     `batch_size` is the global batch: the rank count changes the speed, never the mathematics.
@@ -66,22 +87,41 @@ def fit(
         if transform is not None and not callable(transform):
             raise TypeError("transform must be a function (x, y, random) -> (x, y)")
         limits = {"epochs": (epochs, 0), "max_steps": (max_steps, 0), "validate_every": (validate_every, 1)}
-        counts: Any = [None if value is None else whole_number(name, value, least) for name, (value, least) in limits.items()]
+        counts: Any = [
+            None if value is None else whole_number(name, value, least) for name, (value, least) in limits.items()
+        ]
         plan = Plan(
-            Dataset(x, y, sample_weight), _validation_set(validation_data), named_metrics(metrics, cost.loss),
-            whole_number("batch_size", batch_size), counts[0], counts[1], counts[2], settings.seed, flag("shuffle", shuffle), transform,
-        )  # fmt: skip
+            Dataset(x, y, sample_weight),
+            _validation_set(validation_data),
+            named_metrics(metrics, cost.loss),
+            whole_number("batch_size", batch_size),
+            counts[0],
+            counts[1],
+            counts[2],
+            settings.seed,
+            flag("shuffle", shuffle),
+            transform,
+        )
         return plan, settings, hooks
 
     with communicator.operation("fit", stall_timeout), ExitStack() as stack:
         plan, settings, hooks = communicator.together(check_settings)
         interrupts = None if checkpoint is None else stack.enter_context(Interrupts(time_limit, started))
-        limits = {"epochs": plan.epochs, "max_steps": plan.max_steps, "strategy": strategy, "optimizer's step": optimizer.step}
+        limits = {
+            "epochs": plan.epochs,
+            "max_steps": plan.max_steps,
+            "strategy": strategy,
+            "optimizer's step": optimizer.step,
+        }
         outputs = {"use of checkpoint": checkpoint is not None, "use of timeline": timeline is not None}
         identity = _check_data(cost, optimizer, plan, settings, communicator, limits | outputs, checkpoint is not None)
         take_over(optimizer, cost, communicator)
 
-        state, tally, checkpoints = State(cost.estimator, optimizer, optimizer.epoch), Tally(optimizer.step, optimizer.epoch), None
+        state, tally, checkpoints = (
+            State(cost.estimator, optimizer, optimizer.epoch),
+            Tally(optimizer.step, optimizer.epoch),
+            None,
+        )
         if checkpoint is not None:
             checkpoints = Checkpoints(checkpoint, checkpoint_every, communicator, identity)
             stack.callback(checkpoints.close)
@@ -91,7 +131,17 @@ def fit(
         stack.callback(feed.close)
         replica = Replica(cost, optimizer, communicator, settings, borrows=transform is None)
         replica.profile.events = None if timeline is None else []
-        loop = Loop(plan, replica, feed, Hooks(hooks, replica, state, tally, checkpoint is not None), state, tally, checkpoints, interrupts, progress)
+        loop = Loop(
+            plan,
+            replica,
+            feed,
+            Hooks(hooks, replica, state, tally, checkpoint is not None),
+            state,
+            tally,
+            checkpoints,
+            interrupts,
+            progress,
+        )
         if checkpoints and state.resumed:
             loop.progress.say(f"distnet: resuming from step {state.step} in {checkpoints.path}")
         _run(loop, replica)
@@ -128,30 +178,46 @@ def _validation_set(data: Any) -> Dataset | None:
 
 
 def _check_data(
-    cost: Cost, optimizer: Optimizer, plan: Plan, settings: StepSettings, communicator: Communicator,
-    limits: dict[str, Any], needs_identity: bool,
-) -> dict[str, Any]:  # fmt: skip
+    cost: Cost,
+    optimizer: Optimizer,
+    plan: Plan,
+    settings: StepSettings,
+    communicator: Communicator,
+    limits: dict[str, Any],
+    needs_identity: bool,
+) -> dict[str, Any]:
     """Raise on every rank if anything is unfit. Returns what a resumed run must have in common with this one."""
     datasets = [dataset for dataset in (plan.dataset, plan.validation) if dataset]
     if communicator.size > 1:
-        require_agreement(communicator, {"use of LocalShard for the data and validation_data": [each.is_local for each in datasets]})
+        require_agreement(
+            communicator, {"use of LocalShard for the data and validation_data": [each.is_local for each in datasets]}
+        )
     for dataset in datasets:
         dataset.join_shards(communicator)
 
     def identify() -> dict[str, Any]:
         described = {key: value for dataset in datasets for key, value in dataset.fingerprint().items()}
-        described |= cost.settings() | optimizer.settings() | {k: v for k, v in asdict(settings).items() if k != "strategy"}
+        described |= (
+            cost.settings() | optimizer.settings() | {k: v for k, v in asdict(settings).items() if k != "strategy"}
+        )
         described |= {name: getattr(plan, name) for name in ("batch_size", "shuffle", "validate_every")}
-        return described | {"metrics": list(plan.metrics), "transform": plan.transform and describe(plan.transform).partition("(")[0]}
+        return described | {
+            "metrics": list(plan.metrics),
+            "transform": plan.transform and describe(plan.transform).partition("(")[0],
+        }
 
     def check() -> None:
         for dataset in datasets:
             dataset.require_rows(with_targets=True)
         first = Part(1, 0, (), plan.dataset.first_row)
-        check_data(cost, plan.dataset, plan.transform and transformed(first, plan.dataset, plan.transform, plan.seed, 0).arrays)
+        check_data(
+            cost, plan.dataset, plan.transform and transformed(first, plan.dataset, plan.transform, plan.seed, 0).arrays
+        )
         if validation := plan.validation:
             check_data(cost, validation)
-            if found := validation.local_rows and first_non_finite(validation, validation.in_memory(), range(validation.rows), cost.estimator.dtype):
+            if found := validation.local_rows and first_non_finite(
+                validation, validation.in_memory(), range(validation.rows), cost.estimator.dtype
+            ):
                 raise ValueError(found)
 
     identity = communicator.together(identify) if needs_identity or communicator.size > 1 else {}
@@ -161,9 +227,22 @@ def _check_data(
 
 
 def stochastic_gradient_descent(
-    objective: Cost, inputs: Any, targets: Any, learning_rate: float, batch_size: int,
-    validation_callback: Callable[[State], Any], **settings: Any,
-) -> History:  # fmt: skip
+    objective: Cost,
+    inputs: Any,
+    targets: Any,
+    learning_rate: float,
+    batch_size: int,
+    validation_callback: Callable[[State], Any],
+    **settings: Any,
+) -> History:
     """`fit` with plain SGD, until `validation_callback` returns true. Other settings go to `fit`."""
     optimizer = SGD(learning_rate)
-    return fit(objective, inputs, targets, optimizer=optimizer, batch_size=batch_size, validation_callback=validation_callback, **settings)
+    return fit(
+        objective,
+        inputs,
+        targets,
+        optimizer=optimizer,
+        batch_size=batch_size,
+        validation_callback=validation_callback,
+        **settings,
+    )

@@ -23,7 +23,9 @@ def hook_functions(callbacks: Any, validation_callback: Any) -> dict[str, list[C
     for callback in callbacks if isinstance(callbacks, Sequence) else [callbacks]:
         found = {hook: getattr(callback, hook) for hook in HOOKS if hasattr(callback, hook)}
         if isinstance(callback, type) or not (found or callable(callback)):
-            raise TypeError(f"a callback must be an object with one of {', '.join(HOOKS)}, or a function, not {callback!r}")
+            raise TypeError(
+                f"a callback must be an object with one of {', '.join(HOOKS)}, or a function, not {callback!r}"
+            )
         for hook, function in (found or {"on_validation": callback}).items():
             functions[hook].append(function)
     functions["on_validation"] += [validation_callback] if validation_callback else []
@@ -33,7 +35,9 @@ def hook_functions(callbacks: Any, validation_callback: Any) -> dict[str, list[C
 def _changeable_settings(state: State) -> dict[str, Any]:
     optimizer = state.optimizer
     own = public_settings(optimizer) | {"_rate": optimizer._rate, "clip_norm": plain(optimizer.clip_norm)}
-    layers = {f"layer:{prefix}{k}": v for prefix, function in walk(state.model) for k, v in public_settings(function).items()}
+    layers = {
+        f"layer:{prefix}{k}": v for prefix, function in walk(state.model) for k, v in public_settings(function).items()
+    }
     return {_OPTIMIZER + name: value for name, value in own.items()} | layers | {_FROZEN: sorted(state.model.frozen)}
 
 
@@ -55,8 +59,21 @@ def apply_changes(state: State, changes: dict[str, Any]) -> None:
 
 
 class Hooks:
-    def __init__(self, functions: dict[str, list[Callable[[State], Any]]], replica: Replica, state: State, tally: Tally, is_saved: bool) -> None:
-        self._functions, self._replica, self._state, self._tally, self._is_saved = functions, replica, state, tally, is_saved
+    def __init__(
+        self,
+        functions: dict[str, list[Callable[[State], Any]]],
+        replica: Replica,
+        state: State,
+        tally: Tally,
+        is_saved: bool,
+    ) -> None:
+        self._functions, self._replica, self._state, self._tally, self._is_saved = (
+            functions,
+            replica,
+            state,
+            tally,
+            is_saved,
+        )
         # Only rank 0 needs the callbacks, so only its word counts for which there are.
         self._present = replica.communicator.share({hook for hook, listed in functions.items() if listed})
 
@@ -80,7 +97,7 @@ class Hooks:
         state, schedule = self._state, self._state.optimizer._schedule
         settings = _changeable_settings(state)
         is_alone = self._replica.communicator.size == 1
-        arrays = {name: None if is_alone else array.copy() for name, array in arrays_of(state.model).items()}
+        arrays = {} if is_alone else {name: array.copy() for name, array in arrays_of(state.model).items()}
         stop = any([bool(function(state)) for function in self._functions[hook]])  # noqa: C419 - all must run
         if self._is_saved:
             to_json(state.memory)  # fail now, and not at a save hours later
@@ -89,5 +106,9 @@ class Hooks:
             if state.optimizer._schedule is not None:
                 raise ValueError("a callback may set learning_rate to a number, but not to a new schedule")
             changes[f"{_OPTIMIZER}_schedule"] = None
-        changed = [name for name, array in arrays_of(state.model).items() if is_alone or not np.array_equal(array, arrays.get(name))]  # type: ignore[arg-type]
+        changed = [
+            name
+            for name, array in arrays_of(state.model).items()
+            if name not in arrays or not np.array_equal(array, arrays[name])
+        ]
         return stop, changes, changed

@@ -44,9 +44,17 @@ class Plan:
 
 class Loop:
     def __init__(
-        self, plan: Plan, replica: Replica, feed: Feed, hooks: Hooks, state: State, tally: Tally,
-        checkpoints: Checkpoints | None, interrupts: Interrupts | None, shows_progress: bool,
-    ) -> None:  # fmt: skip
+        self,
+        plan: Plan,
+        replica: Replica,
+        feed: Feed,
+        hooks: Hooks,
+        state: State,
+        tally: Tally,
+        checkpoints: Checkpoints | None,
+        interrupts: Interrupts | None,
+        shows_progress: bool,
+    ) -> None:
         self._plan, self._replica, self._feed, self._hooks = plan, replica, feed, hooks
         self._state, self._tally, self._checkpoints, self._interrupts = state, tally, checkpoints, interrupts
         self._optimizer, self._communicator = replica.optimizer, replica.communicator
@@ -59,7 +67,9 @@ class Loop:
         self._steps = self._rows = 0
         self._must_save = self._must_stop = False
         shown_epoch = None if plan.epochs is None else int(self._last_epoch)
-        self.progress = Progress(shows_progress and self._communicator.rank == 0, self._steps_left(), plan.batch_size, shown_epoch)
+        self.progress = Progress(
+            shows_progress and self._communicator.rank == 0, self._steps_left(), plan.batch_size, shown_epoch
+        )
 
     def run(self) -> None:
         optimizer, every = self._optimizer, self._plan.validate_every
@@ -107,7 +117,11 @@ class Loop:
         self._must_save, self._must_stop = totals[SAVE] > 0, totals[STOP] > 0
         tally.epoch_loss += totals[LOSS]
         tally.epoch_weight += totals[WEIGHT]
-        self._steps, self._rows, self._place = self._steps + 1, self._rows + rows, (self._place + rows) % plan.dataset.rows
+        self._steps, self._rows, self._place = (
+            self._steps + 1,
+            self._rows + rows,
+            (self._place + rows) % plan.dataset.rows,
+        )
         optimizer.epoch += self._place == 0
         if now > self.progress.next_update:
             self.progress.update(self._state.epoch, self._steps, self._rows, self._mean_loss())
@@ -170,5 +184,7 @@ class Loop:
             self.progress.close()
             error = self._interrupts.exception()
             ending = f"exiting with status {EXIT_STATUS}" if isinstance(error, SystemExit) else "interrupted"
-            self.progress.say(f"distnet: saved step {self._state.step} to {self._checkpoints.path}; {ending}. Run again to resume")
+            self.progress.say(
+                f"distnet: saved step {self._state.step} to {self._checkpoints.path}; {ending}. Run again to resume"
+            )
             raise on_every_rank(error)

@@ -31,9 +31,17 @@ class Pass:
     """Writes a part's gradient and loss into the strategy's buffers, or adds them there."""
 
     def __init__(
-        self, cost: Cost, strategy: Strategy, context: Context, workspace: Workspace, profile: Profile,
-        dataset: Dataset, part: Part, batch_rows: int, is_last: bool,
-    ) -> None:  # fmt: skip
+        self,
+        cost: Cost,
+        strategy: Strategy,
+        context: Context,
+        workspace: Workspace,
+        profile: Profile,
+        dataset: Dataset,
+        part: Part,
+        batch_rows: int,
+        is_last: bool,
+    ) -> None:
         self._cost, self._strategy, self._context, self._profile = cost, strategy, context, profile
         self._unpack: Callable[[Any], Any] = dataset.unpack
         self._batch_rows, self._is_last = batch_rows, is_last
@@ -42,7 +50,9 @@ class Pass:
         self._numbers = np.zeros(context.local_rows, np.int64)
         with self._gather.recording(run=False):
             kinds = batch_types(cost, context.dtype, *dataset.unpack(part.arrays))
-            self._arrays = [empty((context.local_rows, *a.shape[1:]), kind) for a, kind in zip(part.arrays, kinds, strict=True)]
+            self._arrays = [
+                empty((context.local_rows, *a.shape[1:]), kind) for a, kind in zip(part.arrays, kinds, strict=True)
+            ]
             for table, array in zip(part.arrays if part.is_table else (), self._arrays, strict=False):
                 take_rows(table, self._numbers, array)
 

@@ -29,7 +29,9 @@ def _launcher_has_terminal() -> bool:
 
 
 def _figures(metrics: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, float) and name != "learning_rate")
+    return ", ".join(
+        f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, float) and name != "learning_rate"
+    )
 
 
 class Progress:
@@ -42,13 +44,21 @@ class Progress:
         self._bar: Any = None
         self._validation, self._unprinted, self._lines = "", "", 0
         if is_shown and ("ipykernel" in sys.modules or sys.stderr.isatty() or _launcher_has_terminal()):
-            shape = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}" if steps else "{desc} {elapsed}{postfix}"
-            self._bar = tqdm(total=steps, bar_format=shape, mininterval=0, miniters=0, ncols=None if sys.stderr.isatty() else 100)
-        self.next_update = self._started if self._bar is not None else self._started + _LINE_SECONDS if is_shown else math.inf
+            shape = (
+                "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}" if steps else "{desc} {elapsed}{postfix}"
+            )
+            self._bar = tqdm(
+                total=steps, bar_format=shape, mininterval=0, miniters=0, ncols=None if sys.stderr.isatty() else 100
+            )
+        self.next_update = (
+            self._started if self._bar is not None else self._started + _LINE_SECONDS if is_shown else math.inf
+        )
 
     def _pace(self, steps: int, rows: int) -> str:
         seconds = max(1e-9, perf_counter() - self._started)
-        left = self._steps and self._bar is None and tqdm.format_interval(seconds / max(1, steps) * (self._steps - steps))
+        left = (
+            self._steps and self._bar is None and tqdm.format_interval(seconds / max(1, steps) * (self._steps - steps))
+        )
         return f"{rows / seconds:,.0f} samples/s" + (f", {left} left" if left else "")
 
     def update(self, epoch: int, steps: int, rows: int, loss: float) -> None:
@@ -96,5 +106,7 @@ class Progress:
         if total := sum(seconds.values()):
             shares = ", ".join(f"{phase} {value / total:.0%}" for phase, value in seconds.items())
             slowest, ratio = history.profile["slowest_rank"][-1], history.profile["slowest_over_mean"][-1]
-            where = f" on {ranks} ranks ({strategy}); slowest rank {slowest}, {ratio - 1:.0%} above the mean" * (ranks > 1)
+            where = f" on {ranks} ranks ({strategy}); slowest rank {slowest}, {ratio - 1:.0%} above the mean" * (
+                ranks > 1
+            )
             self.say(f"time: {shares} of {total:.3g} s{where}")

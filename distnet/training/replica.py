@@ -48,7 +48,11 @@ class StepSettings:
         choice("strategy", self.strategy, ("auto", "allreduce"))
         choice("compression", self.compression, (None, "bfloat16"))
         dtype = cost.estimator.dtype.name
-        choice(f"precision, for a {dtype} model,", self.precision, (None, dtype, "bfloat16")[: 3 if dtype == "float32" else 2])
+        choice(
+            f"precision, for a {dtype} model,",
+            self.precision,
+            (None, dtype, "bfloat16")[: 3 if dtype == "float32" else 2],
+        )
         counts: Any = {name: getattr(self, name) for name in ("micro_batch_size", "sync_every")}
         counts = {name: whole_number(name, value) for name, value in counts.items() if value is not None}
         precision = None if self.precision == dtype else self.precision
@@ -62,7 +66,9 @@ class Replica:
     alone and the model's arrays catch up at `store`.
     """
 
-    def __init__(self, cost: Cost, optimizer: Optimizer, communicator: Communicator, settings: StepSettings, borrows: bool) -> None:
+    def __init__(
+        self, cost: Cost, optimizer: Optimizer, communicator: Communicator, settings: StepSettings, borrows: bool
+    ) -> None:
         self.cost, self.optimizer, self.communicator, self._settings = cost, optimizer, communicator, settings
         self.profile, self._may_borrow, self._is_ahead_of_model = Profile(), borrows, False
         self._bfloat16 = False
@@ -93,9 +99,19 @@ class Replica:
         self.strategy.layout, self._version = layout, Structure.version
         self._passes: dict[Any, Pass] = {}
         self._workspace, self._weights = Workspace(), layout.views(self.strategy.weights)
-        self._updater = Updater(self.optimizer, self.shares.pieces(), self.cost.all_regularizers, layout.dtype, self.strategy.sum_over_owners)
-        is_built_in = isinstance(self.cost.loss, BuiltInLoss) and all(f.is_built_in for _, f in walk(self.cost.estimator))
-        self._borrows = self._may_borrow and is_built_in and not (layout.has_own_updates or self._updater.runs_users_code)
+        self._updater = Updater(
+            self.optimizer,
+            self.shares.pieces(),
+            self.cost.all_regularizers,
+            layout.dtype,
+            self.strategy.sum_over_owners,
+        )
+        is_built_in = isinstance(self.cost.loss, BuiltInLoss) and all(
+            f.is_built_in for _, f in walk(self.cost.estimator)
+        )
+        self._borrows = (
+            self._may_borrow and is_built_in and not (layout.has_own_updates or self._updater.runs_users_code)
+        )
 
     def refresh(self) -> None:
         """Follow changes to the model's layers or the optimizer's kind of state."""
@@ -118,17 +134,28 @@ class Replica:
             strategy, slots = self.strategy, self.strategy.layout.slots
             gradients = {id(slot.array): slot.view(strategy.gradient) for slot in slots}
             context = Context(
-                strategy.layout.dtype, training=True, differentiates=True, updates_buffers=True, bfloat16=self._bfloat16,
-                rows=part.rows, local_rows=max(1, len(part.numbers)), stands_in=not len(part.numbers),
+                strategy.layout.dtype,
+                training=True,
+                differentiates=True,
+                updates_buffers=True,
+                bfloat16=self._bfloat16,
+                rows=part.rows,
+                local_rows=max(1, len(part.numbers)),
+                stands_in=not len(part.numbers),
                 place=np.array([derive_key("layers", self._settings.seed), 0, 0]),
                 sum_in_place=self.communicator.sum_in_place if self.communicator.size > 1 else None,
-                gradients=gradients, written=set() if is_first else set(gradients),
+                gradients=gradients,
+                written=set() if is_first else set(gradients),
                 working_copies={id(slot.array): self._weights[slot.name] for slot in slots if self._borrows},
-            )  # fmt: skip
-            self._passes[key] = Pass(self.cost, strategy, context, self._workspace, self.profile, dataset, part, batch_rows, is_last)
+            )
+            self._passes[key] = Pass(
+                self.cost, strategy, context, self._workspace, self.profile, dataset, part, batch_rows, is_last
+            )
         return self._passes[key]
 
-    def advance(self, dataset: Dataset, parts: list[Part], batch_rows: int, save: bool = False, stop: bool = False) -> list[float]:
+    def advance(
+        self, dataset: Dataset, parts: list[Part], batch_rows: int, save: bool = False, stop: bool = False
+    ) -> list[float]:
         """One step on a batch. Returns the sum of all ranks' status, which carries `save` and `stop`."""
         if self._version != Structure.version:
             self.store()
@@ -167,7 +194,9 @@ class Replica:
         cause = f"the {what} is NaN, infinite or too large to square; lower the learning rate or scale the data"
         for rank, blame in reversed(list(enumerate(self.communicator.all_gather(own)))):
             cause = f"{blame} (rank {rank})" if blame else cause
-        return on_every_rank(NonFiniteError(f"step {self.optimizer.step + 1} was not taken: {cause}. The weights are those before it"))
+        return on_every_rank(
+            NonFiniteError(f"step {self.optimizer.step + 1} was not taken: {cause}. The weights are those before it")
+        )
 
     def store(self) -> None:
         """Bring the model's own arrays up to date."""
@@ -190,7 +219,7 @@ class Replica:
     def copy_from_first_rank(self, names: list[str]) -> None:
         arrays = arrays_of(self.cost.estimator) if self.communicator.size > 1 else {}
         for array in (arrays[name] for name in names if name in arrays):
-            received = np.require(array, requirements="CW")
+            received = np.require(array, requirements=("C", "W"))
             self.communicator.broadcast_in_place(received)
             if received is not array and array.flags.writeable:
                 array[...] = received

@@ -52,8 +52,12 @@ class Shares:
             terms = strategy.terms(span)
             summed = Summed(terms.terms.reshape(-1, *shape)) if isinstance(terms, Summed) else gradient
             arrays = {key: state[key].reshape(shape) for key in self._keys}
-            pieces.append(Piece(slot.name, weights, summed, gradient, arrays, self._cost.regularizers.get(slot.name, ())))
-            self._loads.append((weights, slot.array, None if is_whole else slice(span[0] - slot.start, span[1] - slot.start)))
+            pieces.append(
+                Piece(slot.name, weights, summed, gradient, arrays, self._cost.regularizers.get(slot.name, ()))
+            )
+            self._loads.append(
+                (weights, slot.array, None if is_whole else slice(span[0] - slot.start, span[1] - slot.start))
+            )
         return pieces
 
     def load_weights(self) -> None:

@@ -56,4 +56,6 @@ def to_json(value: Any) -> str:
 
 
 def from_json(text: str) -> Any:
-    return json.loads(text, object_hook=lambda item: np.array(item["__array__"], item["dtype"]) if "__array__" in item else item)
+    return json.loads(
+        text, object_hook=lambda item: np.array(item["__array__"], item["dtype"]) if "__array__" in item else item
+    )

@@ -15,7 +15,10 @@ _MOST_EVENTS = 400_000  # over all ranks
 def write_timeline(path: str | os.PathLike[str], profile: Profile, communicator: Communicator) -> None:
     communicator.sync()
     now = perf_counter()  # the ranks leave the barrier together, which aligns their clocks
-    own = [(phase, start - now, end - start) for phase, start, end in (profile.events or [])[: _MOST_EVENTS // communicator.size]]
+    own = [
+        (phase, start - now, end - start)
+        for phase, start, end in (profile.events or [])[: _MOST_EVENTS // communicator.size]
+    ]
     ranks = communicator.all_gather((socket.gethostname(), own))
 
     def write() -> None:

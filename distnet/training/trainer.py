@@ -22,7 +22,11 @@ _STEPS_BETWEEN_COMPARISONS = 100
 
 def take_over(optimizer: Optimizer, cost: Cost, communicator: Communicator) -> None:
     """Tie the optimizer to the model, first collecting state that these ranks' last trainer left split."""
-    if (holder := optimizer._split_by) and holder.communicator is communicator and holder.cost.estimator is cost.estimator:
+    if (
+        (holder := optimizer._split_by)
+        and holder.communicator is communicator
+        and holder.cost.estimator is cost.estimator
+    ):
         holder.close()
     communicator.together(lambda: optimizer.attach(cost.estimator))
 
@@ -34,13 +38,24 @@ class Trainer:
     """
 
     def __init__(
-        self, cost: Cost, optimizer: Optimizer, *, comm: Any = None, seed: int = 0, micro_batch_size: int | None = None,
-        precision: str | None = None, strategy: str = "auto", compression: str | None = None,
-        sync_every: int | None = None, stall_timeout: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        cost: Cost,
+        optimizer: Optimizer,
+        *,
+        comm: Any = None,
+        seed: int = 0,
+        micro_batch_size: int | None = None,
+        precision: str | None = None,
+        strategy: str = "auto",
+        compression: str | None = None,
+        sync_every: int | None = None,
+        stall_timeout: float | None = None,
+    ) -> None:
         self.cost = instance("cost", cost, Cost, "dn.Cost(model, dn.MSE())")
         self.optimizer = instance("optimizer", optimizer, Optimizer, "dn.Adam()")
-        self._settings = StepSettings(seed, micro_batch_size, precision, strategy, compression, sync_every).checked(cost)
+        self._settings = StepSettings(seed, micro_batch_size, precision, strategy, compression, sync_every).checked(
+            cost
+        )
         self._comm = comm
         self._timeout = None if stall_timeout is None else real_number("stall_timeout", stall_timeout, above=0)
         self._replica: Replica | None = None
@@ -73,12 +88,15 @@ class Trainer:
         dataset.join_shards(communicator)
         if communicator.size > 1:
             settings = self.cost.settings() | self.optimizer.settings() | asdict(self._settings)
-            require_agreement(communicator, dataset.fingerprint() | settings | {"optimizer's step": self.optimizer.step})
+            require_agreement(
+                communicator, dataset.fingerprint() | settings | {"optimizer's step": self.optimizer.step}
+            )
         if self._replica and self._replica.is_open:
             if self._settings.sync_every is None and len(set(communicator.all_gather(self._replica.checksum()))) > 1:
                 self._replica.repair()
             return self._replica
-        communicator.together(lambda: (dataset.require_rows(with_targets=True), check_data(self.cost, dataset)))
+        communicator.together(lambda: dataset.require_rows(with_targets=True))
+        communicator.together(lambda: check_data(self.cost, dataset))
         take_over(self.optimizer, self.cost, communicator)
         return Replica(self.cost, self.optimizer, communicator, self._settings, borrows=False)
 

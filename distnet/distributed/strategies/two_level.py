@@ -57,7 +57,9 @@ class TwoLevel(NodeStrategy):
             if place < senders:
                 self.owned.append(layout.split((start, stop), senders, options.whole_parameters)[place])
                 own = slice(*self.owned[-1])
-                bucket.transfer = Transfer(communicator.across_nodes, self.gradient[own], options.compression is not None)
+                bucket.transfer = Transfer(
+                    communicator.across_nodes, self.gradient[own], options.compression is not None
+                )
                 with bucket.add_node.recording(run=False):
                     if communicator.node.size > 1:
                         assign(self.gradient[own], Summed(window.gradients[:, own]))
@@ -77,7 +79,7 @@ class TwoLevel(NodeStrategy):
         def on_gradient(parameter: int) -> None:
             place = len(writes)
             writes.append(parameter)
-            host(lambda: ready and self._send_up_to(ready[place]))
+            host(lambda: self._send_up_to(ready[place] if ready else 0))
 
         yield on_gradient
         last_write = {parameter: place for place, parameter in enumerate(writes)}

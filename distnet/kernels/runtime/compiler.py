@@ -16,7 +16,7 @@ from . import processor, tracing
 from .tracing import Pointer, Value
 
 _OPTIONS = {"error_model": "numpy", "forceinline": True}
-_C_LIBRARY = {"log", "logf", "memcpy", "memmove", "memset", "sched_yield"}
+_C_LIBRARY = {"log", "logf", "memcpy", "memmove", "memset", "sched_yield", "sqrt", "sqrtf"}
 _OPERATORS = ("add", "iadd", "sub", "mul", "truediv", "eq", "ne", "lt", "le", "gt", "ge", "or_")
 # Numba's convention puts the result and the exception first. Its own C wrapper calls into Python.
 _C_ENTRY = """
@@ -46,7 +46,7 @@ def _wrap(kind: Any, value: ir.Value) -> Any:
     """What a traced function sees for a value of Numba's type `kind`."""
     if isinstance(kind, types.BaseTuple):
         items = (tracing.builder().extract_value(value, index) for index in range(len(kind)))
-        return tuple(map(_wrap, kind, items))
+        return tuple(map(_wrap, kind.types, items))
     if isinstance(kind, VectorType):
         return Value(value, kind.element, kind.lanes)
     if isinstance(kind, types.CPointer):
@@ -109,12 +109,7 @@ def _teach(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
 
 
 for _name in _OPERATORS:
-    _teach(
-        getattr(operator, _name),
-        (VectorType, VectorType),
-        (VectorType, types.Number),
-        (types.Number, VectorType),
-    )
+    _teach(getattr(operator, _name), (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType))
 
 
 def _read_arguments(record: Pointer, signature: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -142,7 +137,7 @@ def compile_kernel(function: Callable[..., None], signature: tuple[Any, ...], sy
     while tracing.INLINED:
         extending.register_jitable(**_OPTIONS)(tracing.INLINED.pop())
     _context().refresh()
-    bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
+    bare: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
     body = numba.njit(**bare)(function)
 
     @numba.njit(types.void(types.CPointer(types.int64), types.int64, types.int64), **bare)

@@ -25,9 +25,7 @@ VECTOR_BYTES = 64 if _has("avx512f") else 32 if _has("avx") else 16
 VECTOR_REGISTERS = 16 if IS_X86 and VECTOR_BYTES < 64 else 32
 HAS_BFLOAT16 = VECTOR_BYTES == 64 and _has("avx512bf16")
 INSTRUCTIONS = (
-    {64: "AVX-512", 32: "AVX2" if _has("avx2") else "AVX", 16: "SSE2"}[VECTOR_BYTES]
-    if IS_X86
-    else "128-bit vectors"
+    {64: "AVX-512", 32: "AVX2" if _has("avx2") else "AVX", 16: "SSE2"}[VECTOR_BYTES] if IS_X86 else "128-bit vectors"
 )
 LINE_BYTES = 64
 
