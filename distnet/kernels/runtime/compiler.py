@@ -45,8 +45,8 @@ class _VectorModel(extending.models.PrimitiveModel):
 def _wrap(kind: Any, value: ir.Value) -> Any:
     """What a traced function sees for a value of Numba's type `kind`."""
     if isinstance(kind, types.BaseTuple):
-        items = (tracing.builder().extract_value(value, index) for index in range(len(kind)))
-        return tuple(map(_wrap, kind.types, items))
+        kinds: Any = kind
+        return tuple(_wrap(item, tracing.builder().extract_value(value, index)) for index, item in enumerate(kinds))
     if isinstance(kind, VectorType):
         return Value(value, kind.element, kind.lanes)
     if isinstance(kind, types.CPointer):
@@ -144,7 +144,7 @@ def compile_kernel(function: Callable[..., None], signature: tuple[Any, ...], sy
     def entry(record: Any, part: int, parts: int) -> None:
         body((part, parts), *read(record))
 
-    (compiled,) = entry.overloads.values()
+    compiled: Any = entry.overloads[entry.signatures[0]]
     module = llvm.parse_assembly(compiled.library.get_llvm_str())
     module.get_function(compiled.fndesc.mangled_name).name = "numba_entry"
     module.link_in(llvm.parse_assembly(_C_ENTRY.replace("SYMBOL", symbol)))
