@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -6,10 +7,17 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
+# These run only when they are named: the first needs a launcher, and the others root and Debian's packages.
+collect_ignore = ["mpi", "slurm", "hosts"]
 
-def pytest_ignore_collect(collection_path, config):
-    """tests/mpi runs under a launcher, with --with-mpi."""
-    return (collection_path.name == "mpi" and not config.getoption("--with-mpi")) or None
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    if config.getoption("--with-mpi"):
+        import distnet as dn
+
+        if dn.world().rank:  # one report is enough, and a failure on any rank is shown below
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -17,12 +25,33 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.skipped:
         report.outcome, report.longrepr = "failed", f"a skipped test counts as a failure: {report.longrepr}"
-    if report.failed and item.config.getoption("--with-mpi"):
+    if report.failed:
+        _end_all_ranks(item.config, report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"a skipped file counts as a failure: {report.longrepr}"
+    if report.failed:
+        _end_all_ranks(collector.config, report)
+    return report
+
+
+def _end_all_ranks(config, report):
+    """The other ranks would wait for this one for ever."""
+    if config.getoption("--with-mpi"):
         from distnet.distributed import mpi
 
-        # The other ranks would wait for this one for ever.
-        item.config.pluginmanager.getplugin("capturemanager").suspend_global_capture(in_=True)
-        mpi.abort(
-            f"\n{item.nodeid} failed on rank {mpi.MPI.COMM_WORLD.rank}, process {os.getpid()}:\n{report.longreprtext}\n"
-        )
-    return report
+        config.pluginmanager.getplugin("capturemanager").suspend_global_capture(in_=True)
+        mpi.abort(f"\n{report.nodeid} failed on rank {mpi.MPI.COMM_WORLD.rank}:\n{report.longreprtext}\n")
+
+
+@pytest.fixture
+def shared_folder(tmp_path):
+    """An empty folder with the same path on every rank."""
+    import distnet as dn
+
+    return Path(dn.world().broadcast(tmp_path))
