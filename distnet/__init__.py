@@ -1,7 +1,10 @@
 """distnet: data-parallel neural network training on NumPy and MPI."""
 
+from typing import TYPE_CHECKING, Any
+
 from .core.context import Context
 from .core.errors import FormatError, LaunchError, MismatchError, NonFiniteError, RankError, ShapeError
+from .core.extras import import_extra as _import_extra
 from .core.function import ParametricFunction
 from .costs.check import check_gradients
 from .costs.cost import Cost
@@ -23,6 +26,7 @@ from .data.sources import Concatenated, Source
 from .distributed import job as _job
 from .distributed.job import world
 from .formats.model_file import load, save
+from .formats.onnx_file import export_onnx
 from .layers.activations import GELU, Identity, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
 from .layers.convolution import Conv1D, Conv2D
 from .layers.dense import Dense
@@ -41,8 +45,13 @@ from .training.callbacks import Callback, EarlyStopping, ReduceOnPlateau, SaveBe
 from .training.evaluation import evaluate, predict
 from .training.fit import fit, stochastic_gradient_descent
 from .training.history import History
+from .training.logs import JSONLines, TensorBoard
 from .training.state import State
 from .training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from .estimators import DistnetClassifier as DistnetClassifier
+    from .estimators import DistnetRegressor as DistnetRegressor
 
 __version__ = "0.1.0"
 
@@ -84,6 +93,7 @@ __all__ = [
     "Huber",
     "Identity",
     "Input",
+    "JSONLines",
     "LaunchError",
     "LayerNorm",
     "LeakyReLU",
@@ -120,12 +130,14 @@ __all__ = [
     "State",
     "StepDecay",
     "Tanh",
+    "TensorBoard",
     "TopKAccuracy",
     "Trainer",
     "Upsample2D",
     "Warmup",
     "check_gradients",
     "evaluate",
+    "export_onnx",
     "fit",
     "load",
     "predict",
@@ -135,5 +147,14 @@ __all__ = [
     "summary",
     "world",
 ]
+
+if not TYPE_CHECKING:  # a checker that saw this would accept any name
+
+    def __getattr__(name: str) -> Any:
+        """The estimators subclass scikit-learn's, so they load on use, and stay out of `__all__`."""
+        if name in ("DistnetClassifier", "DistnetRegressor"):
+            return getattr(_import_extra("distnet.estimators", "sklearn", name), name)
+        raise AttributeError(f"module 'distnet' has no attribute {name!r}")
+
 
 _job.prepare()

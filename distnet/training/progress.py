@@ -1,102 +1,122 @@
 """Rank 0's report on a run: a bar in a terminal or a notebook, and plain lines in a job log."""
 
-import contextlib
 import math
-import os
-import sys
-from pathlib import Path
+from collections import deque
 from time import perf_counter
 from typing import Any
 
-from tqdm import tqdm
-
+from . import terminal
 from .history import History
 from .profile import PHASES
 
-_LAUNCHERS = ("mpiexec", "mpirun", "orterun", "prterun")
 _BAR_SECONDS, _LINE_SECONDS, _EPOCH_LINE_SECONDS, _EPOCHS_ALWAYS_SHOWN = 0.1, 60, 5, 100
-
-
-def _launcher_has_terminal() -> bool:
-    """A rank writes to a pipe even when `mpirun` shows it on a terminal."""
-    with contextlib.suppress(OSError, ValueError):
-        process = os.getppid()
-        for _ in range(3):
-            if Path(f"/proc/{process}/comm").read_text().startswith(_LAUNCHERS):
-                return os.readlink(f"/proc/{process}/fd/2").startswith(("/dev/pts/", "/dev/tty"))
-            process = int(Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[1])
-    return False
+_PACE_SECONDS, _NARROWEST_BAR, _WIDEST_BAR = 10, 8, 30
 
 
 def _figures(metrics: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, float) and name != "learning_rate"
-    )
+    shown = {name: value for name, value in metrics.items() if isinstance(value, float) and name != "learning_rate"}
+    return ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
+
+
+def _tqdm() -> Any:
+    from tqdm import tqdm  # only rank 0 pays for the import
+
+    return tqdm
+
+
+class _Pace:
+    """Over the last seconds, and from the end of the first step, which may have compiled kernels."""
+
+    def __init__(self) -> None:
+        self._marks = deque([(perf_counter(), 0, 0)])
+
+    def note(self, steps: int, rows: int) -> None:
+        marks, now = self._marks, perf_counter()
+        if len(marks) > 2 and marks[-1][0] - marks[-2][0] < _BAR_SECONDS:
+            marks.pop()
+        marks.append((now, steps, rows))
+        while len(marks) > 2 and marks[1][1] < steps and (marks[0][1] == 0 or now - marks[1][0] > _PACE_SECONDS):
+            marks.popleft()
+
+    def per_second(self) -> tuple[float, float]:
+        """Steps and rows."""
+        seconds, steps, rows = (last - first for first, last in zip(self._marks[0], self._marks[-1], strict=True))
+        return steps / max(seconds, 1e-9), rows / max(seconds, 1e-9)
 
 
 class Progress:
-    """`steps` is how many remain, if that is known."""
+    """`steps` is how many remain, if that is known. The loop calls `update` once `next_update` has passed."""
 
     def __init__(self, is_shown: bool, steps: int | None, batch_size: int, last_epoch: int | None) -> None:
-        self._is_shown, self._steps, self._batch_size = is_shown, steps, batch_size
+        self._is_shown, self._steps = is_shown, steps
         self._of_epochs = f"/{last_epoch}" if last_epoch else ""
-        self._started = self._printed_at = perf_counter()
-        self._bar: Any = None
-        self._validation, self._unprinted, self._lines = "", "", 0
-        if is_shown and ("ipykernel" in sys.modules or sys.stderr.isatty() or _launcher_has_terminal()):
-            shape = (
-                "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}" if steps else "{desc} {elapsed}{postfix}"
-            )
-            self._bar = tqdm(
-                total=steps, bar_format=shape, mininterval=0, miniters=0, ncols=None if sys.stderr.isatty() else 100
-            )
-        self.next_update = (
-            self._started if self._bar is not None else self._started + _LINE_SECONDS if is_shown else math.inf
-        )
+        self._columns = terminal.columns() if is_shown else None
+        self._stream, self._pace = terminal.report_stream(), _Pace()
+        self._line = terminal.LiveLine() if self._columns else None
+        self._printed_at, self._lines = perf_counter(), 0
+        self._validation, self._unprinted = "", ""
+        self._latest: tuple[int, int, float] | None = None  # epoch, steps and loss
+        self.next_update = -math.inf if is_shown else math.inf
 
-    def _pace(self, steps: int, rows: int) -> str:
-        seconds = max(1e-9, perf_counter() - self._started)
-        left = (
-            self._steps and self._bar is None and tqdm.format_interval(seconds / max(1, steps) * (self._steps - steps))
-        )
-        return f"{rows / seconds:,.0f} samples/s" + (f", {left} left" if left else "")
+    def _speed(self, steps: int) -> str:
+        step_rate, row_rate = self._pace.per_second()
+        speed = f"{_tqdm().format_sizeof(row_rate)} samples/s"
+        if not (self._steps and step_rate and steps < self._steps):
+            return speed
+        return f"{speed}, {_tqdm().format_interval((self._steps - steps) / step_rate)} left"
+
+    def _draw(self, epoch: int, steps: int, loss: float) -> None:
+        assert self._line and self._columns
+        width, start = self._columns - 1, f"epoch {epoch}{self._of_epochs}"
+        end = f"loss {loss:.3g}, {self._speed(steps)}"
+        if len(start + end + self._validation) + _NARROWEST_BAR < width:
+            end += self._validation
+        bar, room = ":", min(_WIDEST_BAR, width - len(start + end) - 4)
+        if self._steps and room > 0:
+            is_plain = "utf" not in (getattr(self._stream, "encoding", None) or "").lower()
+            bar = _tqdm().format_meter(steps, self._steps, 0, room + 3, bar_format=" |{bar}|", ascii=is_plain)
+        self._line.draw(f"{start}{bar} {end}"[:width])
 
     def update(self, epoch: int, steps: int, rows: int, loss: float) -> None:
         """`steps` and `rows` count from this call of `fit`."""
-        if self._bar is None:
-            self.say(f"epoch {epoch}{self._of_epochs}, under way: loss {loss:.4g}, {self._pace(steps, rows)}")
-            return
-        self._bar.set_description_str(f"epoch {epoch}{self._of_epochs}", refresh=False)
-        self._bar.set_postfix_str(f"loss {loss:.4g}, {self._pace(steps, rows)}{self._validation}", refresh=False)
-        self._bar.update(steps - self._bar.n)
-        self.next_update = perf_counter() + _BAR_SECONDS
+        self._pace.note(steps, rows)
+        if self._line:
+            self._latest = epoch, steps, loss
+            self._draw(*self._latest)
+        elif self.next_update > -math.inf:
+            self.say(f"epoch {epoch}{self._of_epochs}, under way: loss {loss:.4g}, {self._speed(steps)}")
+        self.next_update = perf_counter() + (_BAR_SECONDS if self._line else _LINE_SECONDS)
 
     def reviewed(self, epoch: int, steps: int, rows: int, metrics: dict[str, Any]) -> None:
         if not self._is_shown:
             return
-        if self._bar is not None:
+        self._pace.note(steps, rows)
+        self._lines, self._latest = self._lines + 1, (epoch, steps, metrics["loss"])
+        if self._line:
             shown = next((name for name in ("val_accuracy", "val_loss") if name in metrics), None)
-            self._validation = f", {shown} {metrics[shown]:.4g}" if shown else ""
-            self._last = epoch, steps, rows, metrics["loss"]
-            self.next_update = min(self.next_update, perf_counter() + _BAR_SECONDS)
+            self._validation = f", {shown} {metrics[shown]:.3g}" if shown else ""
+            self._unprinted = _figures(metrics) if shown else ""
             return
-        self._unprinted = f"epoch {epoch}{self._of_epochs}: {_figures(metrics)}, {self._pace(steps, rows)}"
-        self._lines += 1
+        self._unprinted = f"epoch {epoch}{self._of_epochs}: {_figures(metrics)}, {self._speed(steps)}"
         if self._lines <= _EPOCHS_ALWAYS_SHOWN or perf_counter() - self._printed_at > _EPOCH_LINE_SECONDS:
             self.say(self._unprinted)
 
     def say(self, line: str) -> None:
-        if self._is_shown:
-            tqdm.write(line, sys.stderr) if self._bar is not None else print(line, file=sys.stderr, flush=True)
-            self._printed_at, self._unprinted = perf_counter(), ""
-            self.next_update = self._printed_at + (_LINE_SECONDS if self._bar is None else 0)
+        if not self._is_shown:
+            return
+        if self._line:
+            self._line.make_way("\n")
+        print(line, file=self._stream, flush=True)
+        self._printed_at, self._unprinted = perf_counter(), ""
+        if not self._line and self.next_update > -math.inf:
+            self.next_update = self._printed_at + _LINE_SECONDS
 
     def close(self) -> None:
-        if self._bar is not None:
-            if last := getattr(self, "_last", None):
-                self.update(*last)
-            self._bar.close()
-            self._bar = None
+        if self._line:
+            if self._latest:
+                self._draw(*self._latest)
+            self._line.close()
+            self._line = None
         if self._unprinted:
             self.say(self._unprinted)
 
@@ -104,9 +124,8 @@ class Progress:
         self.close()
         seconds = {phase: sum(history.profile.get(phase, ())) for phase in PHASES}
         if total := sum(seconds.values()):
-            shares = ", ".join(f"{phase} {value / total:.0%}" for phase, value in seconds.items())
+            shares = {phase: round(100 * value / total) for phase, value in seconds.items()}
+            self.say(f"time: {total:.3g} s; {', '.join(f'{k} {share}%' for k, share in shares.items() if share)}")
+        if total and ranks > 1:
             slowest, ratio = history.profile["slowest_rank"][-1], history.profile["slowest_over_mean"][-1]
-            where = f" on {ranks} ranks ({strategy}); slowest rank {slowest}, {ratio - 1:.0%} above the mean" * (
-                ranks > 1
-            )
-            self.say(f"time: {shares} of {total:.3g} s{where}")
+            self.say(f"{ranks} ranks ({strategy}); slowest rank {slowest}, {ratio - 1:.0%} above the mean")

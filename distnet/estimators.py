@@ -1,0 +1,265 @@
+"""scikit-learn estimators over `fit`, with the settings of its own multi-layer perceptrons."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse, special
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import train_test_split
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.class_weight import compute_class_weight, compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from .core.arguments import choice, flag, real_number, whole_number
+from .costs.cost import Cost
+from .costs.cross_entropy import BinaryCrossEntropy, CrossEntropy
+from .costs.loss import MSE, Loss
+from .costs.regularizers import L2
+from .data.sources import Source
+from .distributed.communicator import SINGLE
+from .distributed.job import resolve
+from .layers.activations import GELU, Identity, ReLU, Sigmoid, SiLU, Tanh
+from .layers.dense import Dense
+from .layers.dropout import Dropout
+from .layers.graph import Sequential
+from .optimizers.optimizer import Optimizer
+from .optimizers.rules import SGD, Adam
+from .training.callbacks import EarlyStopping
+from .training.evaluation import predict
+from .training.fit import fit
+
+_ACTIVATIONS = {"relu": ReLU, "tanh": Tanh, "logistic": Sigmoid, "identity": Identity, "gelu": GELU, "silu": SiLU}
+_INPUTS: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+_USUAL_BATCH_SIZE = 200
+
+
+class _SparseRows(Source):
+    """Made dense a batch at a time."""
+
+    def __init__(self, matrix: Any) -> None:
+        self._matrix, self.shape, self.dtype = matrix, matrix.shape, matrix.dtype
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        return self._matrix[rows].toarray()
+
+
+def _readable(x: Any) -> Any:
+    return _SparseRows(x) if sparse.issparse(x) else x
+
+
+def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
+    weights = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight must have shape ({rows},), one for each row, not {weights.shape}")
+    return weights
+
+
+@dataclass(repr=False, eq=False)
+class _Perceptron(BaseEstimator):
+    hidden_layer_sizes: Sequence[int] | int = (100,)
+    activation: str = "relu"
+    _: KW_ONLY
+    solver: str = "adam"
+    alpha: float = 1e-4
+    dropout: float = 0.0
+    batch_size: int | str = "auto"
+    learning_rate_init: float = 1e-3
+    momentum: float = 0.9
+    max_iter: int = 200
+    tol: float = 1e-4
+    n_iter_no_change: int = 10
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    shuffle: bool = True
+    random_state: Any = None
+    warm_start: bool = False
+    distributed: bool = True
+    verbose: bool = False
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _network(self, inputs: int, outputs: int) -> Sequential:
+        activation = _ACTIVATIONS[choice("activation", self.activation, _ACTIVATIONS)]
+        layers: list[Any] = []
+        dropout = real_number("dropout", self.dropout, least=0, below=1)
+        for size in np.atleast_1d(self.hidden_layer_sizes).tolist():
+            dense = Dense(inputs, inputs := whole_number("each of hidden_layer_sizes", size))
+            layers += [dense, activation(), Dropout(dropout)] if dropout else [dense, activation()]
+        return Sequential(*layers, Dense(inputs, outputs))
+
+    def _new_optimizer(self) -> Optimizer:
+        rate = real_number("learning_rate_init", self.learning_rate_init, above=0)
+        if choice("solver", self.solver, ("adam", "sgd")) == "adam":
+            return Adam(rate)
+        return SGD(rate, self.momentum, dampening=0, nesterov=self.momentum > 0)
+
+    def _train(self, x: Any, y: np.ndarray, weights: Any, loss: Loss, outputs: int, goes_on: bool, once: bool) -> Self:
+        """`goes_on` keeps the model of the last call. `once` is one epoch with no stopping rule."""
+        if weights is not None and not weights.any():
+            raise ValueError("sample_weight is zero for every row; at least one weight must be above zero")
+        communicator = resolve(None) if flag("distributed", self.distributed) else SINGLE
+        seed = communicator.broadcast(int(check_random_state(self.random_state).randint(1 << 31)))
+        model = self.model_ if goes_on else self._network(x.shape[1], outputs).astype(x.dtype).initialize(seed)
+        optimizer = self._optimizer if goes_on else self._new_optimizer()
+        optimizer.learning_rate = self.learning_rate_init
+
+        data, held_out, monitor = [x, y] if weights is None else [x, y, weights], None, "loss"
+        if flag("early_stopping", self.early_stopping) and not once:
+            fraction = real_number("validation_fraction", self.validation_fraction, above=0, below=1)
+            strata = y if isinstance(loss, CrossEntropy) and np.unique_counts(y).counts.min() > 1 else None
+            parts = train_test_split(*data, test_size=fraction, random_state=seed, stratify=strata)
+            data, held_out = parts[::2], (_readable(parts[1]), *parts[3::2])
+            # Accuracy would not see the weights.
+            monitor = "val_loss" if weights is not None else "val_r2" if isinstance(loss, MSE) else "val_accuracy"
+            weights = None if weights is None else data[2]
+        size = _USUAL_BATCH_SIZE if self.batch_size == "auto" else whole_number("batch_size", self.batch_size)
+        size = min(size, len(data[1]))
+        # scikit-learn divides the penalty by the batch's weight.
+        penalty = real_number("alpha", self.alpha, least=0) / (size * (1 if weights is None else weights.mean()))
+        stopping = EarlyStopping(
+            monitor,
+            whole_number("n_iter_no_change", self.n_iter_no_change) + 1,
+            min_delta=real_number("tol", self.tol, least=0),
+            restore_best_weights=held_out is not None,
+        )
+        history = fit(
+            Cost(model, loss, {"*.weight": L2(penalty)} if penalty else None),
+            _readable(data[0]),
+            data[1],
+            sample_weight=weights,
+            optimizer=optimizer,
+            batch_size=size,
+            epochs=1 if once else whole_number("max_iter", self.max_iter),
+            seed=seed,
+            shuffle=self.shuffle,
+            validation_data=held_out,
+            metrics=["r2"] if monitor == "val_r2" else (),
+            callbacks=() if once else [stopping],
+            progress=bool(self.verbose),
+            comm=communicator,
+        )
+        self.loss_curve_: list[float] = (self.loss_curve_ if goes_on else []) + history["loss"]
+        self.model_: Sequential = model
+        self._optimizer: Optimizer = optimizer
+        self.history_, self.n_iter_, self.loss_ = history, len(history["loss"]), history["loss"][-1]
+        if not once and self.n_iter_ == self.max_iter and communicator.rank == 0:
+            message = f"{type(self).__name__} was still improving after max_iter={self.max_iter} epochs"
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        return self
+
+    def _output(self, x: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return predict(self.model_, _readable(validate_data(self, x, reset=False, **_INPUTS)), comm=SINGLE)
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class DistnetClassifier(ClassifierMixin, _Perceptron):
+    """A multi-layer perceptron for labels of any type, or for a 0/1 matrix of several labels a row.
+
+    The settings are `MLPClassifier`'s, with `dropout`, `class_weight` and `distributed`. Under a launcher every rank
+    calls `fit` with the same data, unless `distributed=False`. Prediction is local. `model_` is the network.
+    """
+
+    class_weight: Any = None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        return self._fit(X, y, sample_weight, None, self.warm_start and hasattr(self, "model_"), once=False)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """One epoch on these rows. The first call lists all `classes`."""
+        if classes is None and not hasattr(self, "model_"):
+            raise ValueError("classes must be passed on the first call to partial_fit")
+        if self.class_weight == "balanced":
+            raise ValueError('partial_fit sees too few rows for class_weight="balanced"; give a weight for each class')
+        return self._fit(X, y, sample_weight, classes, hasattr(self, "model_"), once=True)
+
+    def _fit(self, x: Any, y: Any, sample_weight: Any, classes: Any, goes_on: bool, once: bool) -> Self:
+        x, y = validate_data(self, x, y, reset=not goes_on, multi_output=True, **_INPUTS)
+        y = y.toarray() if sparse.issparse(y) else y
+        check_classification_targets(y)
+        is_multi_label = type_of_target(y) == "multilabel-indicator"
+        y = y if is_multi_label else column_or_1d(y, warn=True)
+        found = np.arange(y.shape[1]) if is_multi_label else np.unique(y)
+        given = None if classes is None else np.unique(classes)
+        if goes_on and given is not None and not np.array_equal(given, self.classes_):
+            raise ValueError(f"classes is {given}, but was {self.classes_} in the first call")
+        known = self.classes_ if goes_on else found if given is None else given
+        if (unknown := found[~np.isin(found, known)]).size:
+            raise ValueError(f"y has the labels {unknown}, which are not among the classes {known}")
+        if len(known) < 2:
+            raise ValueError(f"a classifier needs two classes or more, but y has only one class, {known[0]}")
+
+        weights = None if sample_weight is None else _checked_weights(sample_weight, len(y))
+        if self.class_weight is not None:
+            by_class = self._class_weights(y, known, weights)
+            weights = by_class if weights is None else by_class * weights
+        self.classes_: np.ndarray = known
+        self._label_type = y.dtype if is_multi_label else None
+        targets, loss = (y, BinaryCrossEntropy()) if is_multi_label else (np.searchsorted(known, y), CrossEntropy())
+        return self._train(x, targets, weights, loss, len(known), goes_on, once)
+
+    def _class_weights(self, y: np.ndarray, classes: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+        if y.ndim > 1:
+            return compute_sample_weight(self.class_weight, y)
+        labels = np.searchsorted(classes, y)
+        if isinstance(self.class_weight, dict):
+            return compute_class_weight(self.class_weight, classes=classes, y=y)[labels]
+        choice("class_weight, unless it is a dict,", self.class_weight, ("balanced", None))
+        totals = np.bincount(labels, weights)
+        return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)[labels]
+
+    def predict(self, X: Any) -> np.ndarray:
+        logits = self._output(X)
+        return self.classes_[logits.argmax(1)] if self._label_type is None else (logits > 0).astype(self._label_type)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        logits = self._output(X)
+        return special.log_softmax(logits, 1) if self._label_type is None else special.log_expit(logits)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return np.exp(self.predict_log_proba(X))
+
+
+class DistnetRegressor(RegressorMixin, _Perceptron):
+    """A multi-layer perceptron for one or more real targets, trained on their mean squared error.
+
+    The settings are `MLPRegressor`'s, with `dropout` and `distributed`. Under a launcher every rank calls `fit`
+    with the same data, unless `distributed=False`. Prediction is local. `model_` is the network.
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        return self._fit(X, y, sample_weight, self.warm_start and hasattr(self, "model_"), once=False)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """One epoch on these rows."""
+        return self._fit(X, y, sample_weight, hasattr(self, "model_"), once=True)
+
+    def _fit(self, x: Any, y: Any, sample_weight: Any, goes_on: bool, once: bool) -> Self:
+        x, y = validate_data(self, x, y, reset=not goes_on, multi_output=True, y_numeric=True, **_INPUTS)
+        weights = None if sample_weight is None else _checked_weights(sample_weight, len(y))
+        self._target_shape, columns = y.shape[1:], y.reshape(len(y), -1)
+        return self._train(x, columns, weights, MSE(), columns.shape[1], goes_on, once)
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._output(X).reshape(-1, *self._target_shape)
