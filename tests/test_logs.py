@@ -33,8 +33,9 @@ def lines(path):
 
 def assert_logged_once(folder, validations):
     assert lines(folder / "log.jsonl") == validations
-    [file] = [path for path in (folder / "events").iterdir() if path.is_file()]
-    steps = [event.step for event in LegacyEventFileLoader(str(file)).Load() if event.HasField("summary")]
+    files = [str(path) for path in (folder / "events").iterdir() if path.is_file()]
+    steps = [each.step for file in files for each in LegacyEventFileLoader(file).Load() if each.HasField("summary")]
+    assert len(files) <= 2
     assert steps == [row["step"] for row in validations]
     board = EventAccumulator(str(folder / "events")).Reload()
     for name in ("loss", "val_accuracy", "learning_rate"):

@@ -119,9 +119,8 @@ class TensorBoard(_Log):
         return _framed(event)
 
     def _set_aside(self) -> None:
-        (folder := _unused(self.path, "earlier-")).mkdir()
-        for file in self._files():
-            file.rename(folder / file.name)
+        files = self._files()
+        write_atomically(_unused(self.path, "earlier-") / files[-1].name, b"".join(map(Path.read_bytes, files)))
 
     def _begin(self, records: bytes) -> None:
         """In a new file, since a running TensorBoard never reads a file's start again."""
@@ -134,4 +133,5 @@ class TensorBoard(_Log):
         write_atomically(staged := self.path / ".events", with_header)
         staged.replace(self._file)
         for file in superseded:
-            file.unlink()
+            # A running TensorBoard stops for good if the file that it is reading goes, so that one is only emptied.
+            os.truncate(file, 0) if file.stat().st_size else file.unlink()

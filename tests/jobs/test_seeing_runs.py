@@ -111,6 +111,8 @@ if dn.world().rank == 1:
         assert sum(event["name"] == "backward" for event in slices) == 80
         # Perfetto drops slices that overlap.
         assert all(0 <= one["ts"] <= one["ts"] + one["dur"] <= other["ts"] for one, other in itertools.pairwise(slices))
-        validations.append(max((e for e in slices if e["name"] == "validation"), key=lambda e: (e["dur"] > 1e5, e["ts"])))
+        validations.append(
+            max((e for e in slices if e["name"] == "validation"), key=lambda e: (e["dur"] > 1e5, e["ts"]))
+        )
     # All ranks sit out the same callback, so their clocks must agree on when it was.
     assert max(event["ts"] for event in validations) < min(event["ts"] + event["dur"] for event in validations)
