@@ -18,7 +18,10 @@ Error = TypeVar("Error", bound=BaseException)
 
 
 def default_stall_timeout() -> float:
-    return float(os.environ.get("DISTNET_STALL_TIMEOUT", 1800))
+    text = os.environ.get("DISTNET_STALL_TIMEOUT") or "1800"
+    with suppress(ValueError):
+        return real_number("", float(text), above=0)
+    raise ValueError(f"DISTNET_STALL_TIMEOUT must be a number of seconds above 0, not {text!r}")
 
 
 def on_every_rank(error: Error) -> Error:
@@ -40,6 +43,7 @@ class Activity:
     step: int | None = None
     waiting_since: float | None = None
     is_excused: bool = False  # in users' code that may take any time
+    is_patient: bool = False  # waiting for such code on another rank
     failure: tuple[int, str] | None = None  # the last operation left by an error, and that error
     timeout: float = field(default_factory=default_stall_timeout)
 
@@ -162,17 +166,36 @@ class Communicator:
     def node_sizes(self) -> list[int]:
         return [1]
 
-    def together(self, work: Callable[[], Result]) -> Result:
-        """Run local `work` on every rank. If it fails on one, all raise."""
-        if self.size == 1:
-            return work()
-        result, error = _attempt(work)
-        failed = np.array([error is not None], np.int64)
-        self.sum_in_place(failed)
-        if failed[0]:
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """A block of local work. If it fails on one rank, all raise."""
+        error = None
+        try:
+            yield
+        except Exception as caught:
+            if self.size == 1:
+                raise
+            error = caught
+        self.sum_in_place(failures := np.array([error is not None], np.int64))
+        if failures[0]:
             reports = self.all_gather(error and self._report(error))
             raise on_every_rank(error or _from_report(next(filter(None, reports))))
-        return result
+
+    def together(self, work: Callable[[], Result]) -> Result:
+        """`work()`, inside `failing_together`."""
+        if self.size == 1:
+            return work()
+        with self.failing_together():
+            return work()
+
+    @contextmanager
+    def waiting_patiently(self, is_patient: bool = True) -> Iterator[None]:
+        """A block in which this rank waits for users' code that another rank runs alone."""
+        self.activity.is_patient = is_patient
+        try:
+            yield
+        finally:
+            self.activity.is_patient = False
 
     def run_alone(self, work: Callable[[], Result], patiently: bool = True) -> Result:
         """Run code that must not wait for other ranks. If `patiently`, they wait however long it takes."""
@@ -186,7 +209,8 @@ class Communicator:
     def on_first_rank(self, work: Callable[[], Result], patiently: bool = False) -> Result:
         """Run `work` on rank 0 alone. Every rank gets its result, or raises."""
         result, error = _attempt(lambda: self.run_alone(work, patiently)) if self.rank == 0 else (None, None)
-        result, report = self.share((result, error and self.size > 1 and self._report(error)))
+        with self.waiting_patiently(patiently):
+            result, report = self.share((result, error and self.size > 1 and self._report(error)))
         if error or report:
             raise on_every_rank(error or _from_report(report))
         return result

@@ -10,6 +10,7 @@ import sys
 import time
 from typing import Any
 
+from ..core.arguments import real_number
 from ..core.errors import LaunchError
 from . import cores, launcher
 from .communicator import SINGLE, Communicator, is_on_every_rank
@@ -27,11 +28,16 @@ def _is_rank() -> bool:
     return launcher.detect() is not None
 
 
+def _has_mpi_world() -> bool:
+    return os.getpid() == _process and (_is_rank() or _script_started_mpi())
+
+
 def _with_mpi(comm: Any) -> Communicator:
-    from . import mpi
+    from . import mpi, mpi_communicator
 
     _guard_exits()
-    return mpi.wrap(comm) or SINGLE
+    mpi.start()
+    return mpi_communicator.wrap(comm) or SINGLE
 
 
 @functools.cache
@@ -41,15 +47,20 @@ def _mpi_world() -> Communicator:
 
 def world() -> Communicator:
     """All ranks of the job, with `rank`, `size`, `sum`, `broadcast` and `barrier`."""
-    return _mpi_world() if os.getpid() == _process and (_is_rank() or _script_started_mpi()) else SINGLE
+    return _mpi_world() if _has_mpi_world() else SINGLE
 
 
-def resolve(comm: Any) -> Communicator:
-    """The ranks that a call with `comm=` runs on."""
-    if comm is None:
-        return SINGLE if Communicator.in_callback else world()
-    communicator = comm if isinstance(comm, Communicator) else _with_mpi(comm)
-    return SINGLE if Communicator.in_callback else communicator
+def resolve(comm: Any, stall_timeout: float | None = None) -> Communicator:
+    """The ranks that a call with `comm=` runs on. If this starts MPI, `stall_timeout` holds for that too."""
+    if Communicator.in_callback:
+        return SINGLE
+    if comm is not None:
+        return comm if isinstance(comm, Communicator) else _with_mpi(comm)
+    if stall_timeout is not None and _has_mpi_world() and not _script_started_mpi():
+        from . import mpi
+
+        mpi.start(real_number("stall_timeout", stall_timeout, above=0))
+    return world()
 
 
 def _end_job(earlier_hook: Any, kind: type[BaseException], error: BaseException, trace: Any) -> None:
@@ -83,11 +94,11 @@ def _leave() -> None:
     if os.getpid() != _process:
         return
     with contextlib.suppress(LaunchError):
-        from . import mpi
+        from . import mpi, mpi_communicator
 
         if not mpi.has_started():
             _mpi_world()  # the others may be waiting for this rank to start
-        mpi.leave()
+        mpi_communicator.leave()
 
 
 @functools.cache

@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import sys
 from dataclasses import dataclass
 
 # Children inherit a launcher's variables. These marks tell them that they are not the rank.
 _IMPORTED, _STARTED = "DISTNET_IMPORTED_BY", "DISTNET_MPI_STARTED_BY"
+_SRUN = "Slurm's srun"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def _from_variables() -> Launch | None:
             "PMI_SIZE",
             _number("MPI_LOCALNRANKS") or slurm_local,
         ),
-        ("Slurm's srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", slurm_local),
+        (_SRUN, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", slurm_local),
     ):
         if count := _number(size):
             return Launch(launcher, _number(rank) or 0, count, local)
@@ -56,12 +58,18 @@ def _marked_by_parent(mark: str, launch: Launch) -> bool:
     return described == repr(launch) and process != str(os.getpid())
 
 
+def _is_interactive_step(launch: Launch) -> bool:
+    """In `srun -n 4 --pty bash` only the first task does anything, and so it does in a notebook started there."""
+    is_attended = "ipykernel" in sys.modules or ("SLURM_PTY_PORT" in os.environ and os.isatty(0))
+    return is_attended and launch.launcher == _SRUN and launch.rank == 0 and "PMIX_RANK" not in os.environ
+
+
 def detect() -> Launch | None:
     """The launch that this process is one of several ranks of, if any."""
     launch = _from_variables()
     if launch is None or launch.size == 1 or multiprocessing.parent_process() or _marked_by_parent(_STARTED, launch):
         return None
-    return launch
+    return None if _is_interactive_step(launch) else launch
 
 
 def is_first_to_import(launch: Launch) -> bool:

@@ -5,18 +5,20 @@ second asks the next one, which reveals exits and skipped calls at once. One tha
 its whole timeout asks them all. While ranks keep in step, no message is sent.
 """
 
+import contextlib
 import socket
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ..kernels.runtime.cache import compiling
 from .communicator import Activity
 
 EXIT = "exit"
-_TICK, _FIRST_QUESTION = 0.1, 1.0
+_TICK, _FIRST_QUESTION, _LEAST_SILENCE = 0.1, 1.0, 600.0  # seconds
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Watch:
         self._next_has_answered = True
         self._roll_call: tuple[float, float] | None = None  # the wait that it is about, and when it began
         self._answers: dict[int, _Answer] = {}
+        self._all_answered_at = float("-inf")
+        self.neighbours: dict[int, int] = {}  # the process number of each rank on this node
 
     def tick(self, now: float) -> None:
         own = replace(self._activity)
@@ -76,7 +80,7 @@ class Watch:
                 self._send(self._rank, rank)
         elif self._roll_call and now - self._roll_call[1] > min(30, max(2, own.timeout / 10)):
             self._roll_call, self._roll_call_cleared_at = None, now
-            self._judge_roll_call(own, now - since)
+            self._judge_roll_call(own, since, now)
 
     def _check_path(self, own: Activity, other: _Answer, now: float) -> None:
         """End the job if the other rank can never join this one's operation."""
@@ -92,21 +96,33 @@ class Watch:
                 own, f"{other} is in {theirs}. Every rank must make the same distnet calls, outside any rank check."
             )
 
-    def _judge_roll_call(self, own: Activity, waited: float) -> None:
+    def _judge_roll_call(self, own: Activity, since: float, now: float) -> None:
         answers = self._answers.values()
         silent = sorted(set(range(self._size)) - {self._rank} - self._answers.keys())
+        if not silent:
+            self._all_answered_at = now
+        if own.is_patient:
+            # Users' code that holds the interpreter lock cannot answer either. Only its own node can tell.
+            is_too_long = now - max(since, self._all_answered_at) > max(_LEAST_SILENCE, 10 * own.timeout)
+            silent = [r for r in silent if (_is_stopped(self.neighbours[r]) if r in self.neighbours else is_too_long)]
         if silent:
             finding = f"{_ranks(silent)} did not answer: frozen, dead, or cut off from the network"
-        elif own.name == EXIT or any(answer.unexcused_for < own.timeout for answer in answers):
+        elif own.is_patient or any(answer.unexcused_for < own.timeout for answer in answers):
             return
         elif late := [answer for answer in answers if answer.activity.waiting_since is None]:
             finding = "; ".join(f"{answer} never arrived, and was last in {answer.activity}" for answer in late[:8])
         else:
             finding = "all ranks are waiting, so some rank skipped a sum, or the network is stuck"
-        self._end(own, f"after {waited:.0f} s {finding}. If that was only slow, raise stall_timeout.")
+        self._end(own, f"after {now - since:.0f} s {finding}. If that was only slow, raise stall_timeout.")
 
     def _end(self, own: Activity, finding: str) -> None:
         self._abort(f"distnet: ending the job. Rank {self._rank} is waiting in {own}, but {finding}\n")
+
+
+def _is_stopped(process: int) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] in "TtZ"
+    return False
 
 
 def _ranks(ranks: list[int]) -> str:

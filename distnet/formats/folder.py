@@ -1,5 +1,6 @@
 """A folder of numbered checkpoints that one job at a time writes to."""
 
+import contextlib
 import fcntl
 import os
 import re
@@ -20,6 +21,7 @@ class CheckpointFolder:
         self.path = Path(path).absolute()
         self._lock: IO[str] | None = None
         self._last_sound: Path | None = None
+        self._last_number = 0  # the highest that this job has seen or written
 
     def _files(self) -> list[tuple[int, Path]]:
         """Newest first."""
@@ -28,6 +30,8 @@ class CheckpointFolder:
 
     def claim(self) -> None:
         """Lock the folder. The system drops the lock when the process ends, however it ends."""
+        if self.path.is_file():
+            raise NotADirectoryError(f"checkpoint= takes a folder, and {self.path} is a file")
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = open(self.path / ".lock", "a")  # noqa: SIM115
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
@@ -36,26 +40,36 @@ class CheckpointFolder:
                 return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 if time.monotonic() > deadline:
-                    raise RuntimeError(
-                        f"another running job is using the checkpoint folder {self.path}; "
-                        "wait for it to end, or give this job its own folder"
-                    ) from None
+                    raise self._in_use() from None
                 time.sleep(0.05)
             except OSError as error:
                 return print(
                     f"distnet: {self.path} cannot be locked ({error}); let no other job use it", file=sys.stderr
                 )
 
+    def _in_use(self) -> RuntimeError:
+        return RuntimeError(
+            f"another running job is using the checkpoint folder {self.path}; "
+            "wait for it to end, or give this job its own folder"
+        )
+
     def release(self) -> None:
         if self._lock:
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough while a forked child lives
             self._lock.close()
 
     def newest(self) -> tuple[dict[str, Any], container.Tensors] | None:
         """The latest checkpoint that is sound, or `None` if there has never been one."""
-        damage = []
-        for _, file in self._files():
+        damage, files = [], self._files()
+        self._last_number = files[0][0] if files else 0
+        for _, file in files:
             try:
                 content = container.read(file)
+            except FileNotFoundError:
+                if files == self._files():
+                    raise
+                return self.newest()  # a running job has replaced it
             except container.NewerFormatError:
                 raise
             except FormatError as error:
@@ -73,10 +87,13 @@ class CheckpointFolder:
 
     def write(self, description: dict[str, Any], tensors: container.Tensors) -> None:
         """Add a checkpoint, and only then remove all but it and the last sound one."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        earlier = self._files()
+        if earlier and earlier[0][0] > self._last_number:  # on some file systems a lock holds for one node only
+            raise self._in_use()
         for leftover in self.path.glob(f".checkpoint-*{container.TEMPORARY_SUFFIX}"):
             leftover.unlink()
-        earlier = self._files()
-        path = self.path / f"checkpoint-{earlier[0][0] + 1 if earlier else 1:06d}.safetensors"
+        path = self.path / f"checkpoint-{self._last_number + 1:06d}.safetensors"
         try:
             container.write(path, description, tensors)
         except OSError as error:
@@ -85,4 +102,4 @@ class CheckpointFolder:
         for _, file in earlier:
             if file != self._last_sound:
                 file.unlink()
-        self._last_sound = path
+        self._last_sound, self._last_number = path, self._last_number + 1

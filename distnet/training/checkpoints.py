@@ -1,19 +1,25 @@
 """Save a run's whole state, and take it up again on any number of ranks. Only rank 0 touches the files."""
 
 import json
+import math
 import os
 from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from ..core.errors import FormatError, MismatchError
 from ..data.dataset import differences
 from ..distributed.communicator import Communicator
+from ..distributed.strategies.strategy import SAVE, STOP
 from ..formats import architecture
 from ..formats.folder import CheckpointFolder
 from ..formats.model_file import RUN_PREFIX, arrays_of, model_tensors, set_arrays
 from .history import History
 from .hooks import apply_changes
+from .interrupts import Interrupts
+from .plan import Plan
 from .replica import Replica
 from .state import State, Tally, from_json, to_json
 
@@ -22,31 +28,47 @@ _RUN_OVER_SAVE_TIME = 100  # so that saves which nobody asked for take 1% of a r
 
 
 class Checkpoints:
-    """`settings` is what must not change between a run and its resumption."""
-
     def __init__(
-        self, path: str | os.PathLike[str], every: float | None, communicator: Communicator, settings: dict[str, Any]
+        self,
+        path: str | os.PathLike[str],
+        every: float | None,
+        interrupts: Interrupts,
+        plan: Plan,
+        communicator: Communicator,
     ) -> None:
         self._folder, self._every, self._communicator = CheckpointFolder(path), every, communicator
-        self._settings = json.loads(json.dumps(settings))
-        self.path = self._folder.path
-        self.save_seconds, self._saved_at = 0.0, perf_counter()
-        self.saved_step: int | None = None
+        self.path, self.interrupts, self._plan = self._folder.path, interrupts, plan
+        self._settings = json.loads(json.dumps(communicator.on_first_rank(plan.identity)))
+        self._saved: tuple[int, int] | None = None  # the step and the last validated step in the newest file
+        self._schedule_next_save(0.0)
 
-    def is_due(self, now: float, at_epoch_end: bool = False) -> bool:
-        affordable = _RUN_OVER_SAVE_TIME * self.save_seconds
+    def _schedule_next_save(self, save_seconds: float) -> None:
+        affordable = _RUN_OVER_SAVE_TIME * save_seconds
         interval = max(_DEFAULT_SECONDS, affordable) if self._every is None else self._every
-        return self._communicator.rank == 0 and now - self._saved_at >= (
-            min(interval, affordable) if at_epoch_end else interval
-        )
+        now = perf_counter() if self._communicator.rank == 0 else math.inf  # one clock decides
+        self._save_seconds = save_seconds
+        self._due_at, self._due_at_epoch_end = now + interval, now + min(interval, affordable)
+
+    def vote(self, status: np.ndarray, ends_epoch: bool) -> None:
+        """Add this rank's wish to save or to stop to the numbers that travel with the gradient."""
+        now = perf_counter()
+        if now >= (self._due_at_epoch_end if ends_epoch else self._due_at):
+            status[SAVE] = 1
+        if self.interrupts.is_due(now, self._save_seconds):
+            status[STOP] = 1
 
     def save(self, replica: Replica, state: State, tally: Tally) -> None:
+        """Does nothing if the newest file already holds this point of the run."""
+        if self._saved == (state.step, tally.reviewed_step):
+            return
         start = perf_counter()
+        self._communicator.begin(f"the checkpoint after step {state.step} of fit")
+        replica.synchronize()
         replica.store()
         optimizer_state = replica.shares.whole_state()
         self._communicator.on_first_rank(lambda: self._write(replica, state, tally, optimizer_state))
-        self._saved_at, self.saved_step = perf_counter(), state.step
-        self.save_seconds = self._saved_at - start
+        self._saved = state.step, tally.reviewed_step
+        self._schedule_next_save(perf_counter() - start)
 
     def _write(self, replica: Replica, state: State, tally: Tally, optimizer_state: Any) -> None:
         tensors, groups = arrays_of(state.model), {"optimizer": optimizer_state, "snapshots": state.snapshots}
@@ -111,14 +133,15 @@ class Checkpoints:
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise FormatError(f"the checkpoint in {self.path} is incomplete: {error!r}") from None
         set_arrays(state.model, model_tensors(tensors))
-        apply_changes(state, tally.changes)
+        apply_changes(self._plan.cost, state.optimizer, tally.changes)
         optimizer = state.optimizer
         optimizer.step, optimizer.epoch, optimizer.position = counts
         optimizer.state.clear()
         optimizer.state.update(groups["optimizer"])
         state.history, state.memory, state.metrics, state.epoch = restored
         state.snapshots = groups["snapshots"] if self._communicator.rank == 0 else {}
-        state.resumed, self.saved_step, self._settings = True, optimizer.step, description["settings"]
+        state.resumed = True
+        self._saved, self._settings = (optimizer.step, tally.reviewed_step), description["settings"]
         return tally
 
     def close(self) -> None:

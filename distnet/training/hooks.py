@@ -7,19 +7,22 @@ import numpy as np
 
 from ..core.settings import plain, public_settings
 from ..core.tree import walk
+from ..costs.cost import Cost
 from ..formats.model_file import arrays_of
+from ..optimizers.optimizer import Optimizer
 from .replica import Replica
 from .state import State, Tally, to_json
 
 HOOKS = ("on_start", "on_validation", "on_end")
-_FROZEN, _OPTIMIZER = "frozen", "optimizer:"
+_FROZEN = "frozen"
+HookFunctions = dict[str, list[Callable[[State], Any]]]
 
 
-def hook_functions(callbacks: Any, validation_callback: Any) -> dict[str, list[Callable[[State], Any]]]:
+def hook_functions(callbacks: Any, validation_callback: Any) -> HookFunctions:
     """A plain function counts as `on_validation`. `validation_callback` runs last."""
     if validation_callback is not None and not callable(validation_callback):
         raise TypeError("validation_callback must be a function of one argument; objects with hooks go in callbacks=")
-    functions: dict[str, list[Callable[[State], Any]]] = {hook: [] for hook in HOOKS}
+    functions: HookFunctions = {hook: [] for hook in HOOKS}
     for callback in callbacks if isinstance(callbacks, Sequence) else [callbacks]:
         found = {hook: getattr(callback, hook) for hook in HOOKS if hasattr(callback, hook)}
         if isinstance(callback, type) or not (found or callable(callback)):
@@ -32,48 +35,41 @@ def hook_functions(callbacks: Any, validation_callback: Any) -> dict[str, list[C
     return functions
 
 
-def _changeable_settings(state: State) -> dict[str, Any]:
-    optimizer = state.optimizer
-    own = public_settings(optimizer) | {"_rate": optimizer._rate, "clip_norm": plain(optimizer.clip_norm)}
-    layers = {
-        f"layer:{prefix}{k}": v for prefix, function in walk(state.model) for k, v in public_settings(function).items()
+def _changeable(cost: Cost, optimizer: Optimizer) -> dict[str, Any]:
+    """The objects whose settings a callback may change, by names that all ranks and runs share."""
+    layers = {f"layer {prefix}": function for prefix, function in walk(cost.estimator)}
+    regularizers = {f"regularizer {index}": each for index, each in enumerate(cost.all_regularizers)}
+    return {"optimizer": optimizer, "loss": cost.loss} | layers | regularizers
+
+
+def _settings(cost: Cost, optimizer: Optimizer) -> dict[str, Any]:
+    owners = _changeable(cost, optimizer).items()
+    return {
+        **{f"{owner}:{name}": value for owner, item in owners for name, value in public_settings(item).items()},
+        "optimizer:_rate": optimizer._rate,
+        "optimizer:clip_norm": plain(optimizer.clip_norm),
+        _FROZEN: sorted(cost.estimator.frozen),
     }
-    return {_OPTIMIZER + name: value for name, value in own.items()} | layers | {_FROZEN: sorted(state.model.frozen)}
 
 
-def apply_changes(state: State, changes: dict[str, Any]) -> None:
-    functions = dict(walk(state.model))
+def apply_changes(cost: Cost, optimizer: Optimizer, changes: dict[str, Any]) -> None:
+    owners = _changeable(cost, optimizer) if changes else {}
     for key, value in changes.items():
+        owner, _, name = key.rpartition(":")
         if key == _FROZEN:
-            state.model.unfreeze()
+            cost.estimator.unfreeze()
             if value:
-                state.model.freeze(*value)
-            continue
-        prefix, dot, name = key.partition(":")[2].rpartition(".")
-        target = state.optimizer if key.startswith(_OPTIMIZER) else functions[prefix + dot]
-        current = getattr(target, name, None)
-        if isinstance(current, np.ndarray):
+                cost.estimator.freeze(*value)
+        elif isinstance(current := getattr(owners[owner], name, None), np.ndarray):
             current[...] = value
         elif not name.startswith("__"):
-            setattr(target, name, tuple(value) if isinstance(current, tuple) else value)
+            setattr(owners[owner], name, tuple(value) if isinstance(current, tuple) else value)
 
 
 class Hooks:
-    def __init__(
-        self,
-        functions: dict[str, list[Callable[[State], Any]]],
-        replica: Replica,
-        state: State,
-        tally: Tally,
-        is_saved: bool,
-    ) -> None:
-        self._functions, self._replica, self._state, self._tally, self._is_saved = (
-            functions,
-            replica,
-            state,
-            tally,
-            is_saved,
-        )
+    def __init__(self, functions: HookFunctions, replica: Replica, state: State, tally: Tally, is_saved: bool) -> None:
+        self._functions, self._replica, self._is_saved = functions, replica, is_saved
+        self._state, self._tally = state, tally
         # Only rank 0 needs the callbacks, so only its word counts for which there are.
         self._present = replica.communicator.share({hook for hook, listed in functions.items() if listed})
 
@@ -86,7 +82,7 @@ class Hooks:
         stop, changes, changed_arrays = replica.communicator.on_first_rank(lambda: self._call(hook), patiently=True)
         self._tally.changes |= changes
         if replica.communicator.rank:
-            apply_changes(self._state, changes)
+            apply_changes(replica.cost, replica.optimizer, changes)
         replica.copy_from_first_rank(changed_arrays)
         replica.refresh()
         if changed_arrays:
@@ -94,21 +90,21 @@ class Hooks:
         return stop
 
     def _call(self, hook: str) -> tuple[bool, dict[str, Any], list[str]]:
-        state, schedule = self._state, self._state.optimizer._schedule
-        settings = _changeable_settings(state)
-        is_alone = self._replica.communicator.size == 1
-        arrays = {} if is_alone else {name: array.copy() for name, array in arrays_of(state.model).items()}
-        stop = any([bool(function(state)) for function in self._functions[hook]])  # noqa: C419 - all must run
+        """Whether to stop, the settings that changed, and the names of the arrays that did."""
+        state, cost, optimizer = self._state, self._replica.cost, self._replica.optimizer
+        settings, schedule = _settings(cost, optimizer), optimizer._schedule
+        is_alone = self._replica.communicator.size == 1  # then loading all arrays is quicker than comparing them
+        before = {} if is_alone else {name: array.copy() for name, array in arrays_of(state.model).items()}
+
+        verdicts = [bool(function(state)) for function in self._functions[hook]]
+
         if self._is_saved:
             to_json(state.memory)  # fail now, and not at a save hours later
-        changes = {key: value for key, value in _changeable_settings(state).items() if value != settings.get(key)}
-        if state.optimizer._schedule is not schedule:
-            if state.optimizer._schedule is not None:
+        changes = {key: value for key, value in _settings(cost, optimizer).items() if value != settings.get(key)}
+        if optimizer._schedule is not schedule:
+            if optimizer._schedule is not None:
                 raise ValueError("a callback may set learning_rate to a number, but not to a new schedule")
-            changes[f"{_OPTIMIZER}_schedule"] = None
-        changed = [
-            name
-            for name, array in arrays_of(state.model).items()
-            if name not in arrays or not np.array_equal(array, arrays[name])
-        ]
-        return stop, changes, changed
+            changes["optimizer:_schedule"] = None
+        after = arrays_of(state.model).items()
+        changed = [name for name, array in after if name not in before or not np.array_equal(array, before[name])]
+        return any(verdicts), changes, changed

@@ -1,5 +1,6 @@
 """Turn signals and the approach of a time limit into a request to stop at the next step boundary."""
 
+import atexit
 import ctypes
 import math
 import os
@@ -53,10 +54,15 @@ class Interrupts:
         self.signal = number
 
     def is_due(self, now: float, save_seconds: float) -> bool:
-        """Asked before each step, which still runs. There must be time for it, one more, and a save."""
+        """Asked late in each step. To go on, there must be time for another step and a save, twice over."""
         self._longest_gap = max(self._longest_gap, now - (self._last_look or now))
         self._last_look = now
         return self.signal is not None or now + 2 * (self._longest_gap + save_seconds) > self._deadline
 
     def exception(self) -> BaseException:
-        return KeyboardInterrupt() if self.signal == signal.SIGINT and is_interactive() else SystemExit(EXIT_STATUS)
+        if self.signal == signal.SIGINT and is_interactive():
+            return KeyboardInterrupt()
+        # Another rank's signal may have stopped the run, and this rank's own must not change the exit status.
+        for number in self._earlier:
+            atexit.register(signal.signal, number, signal.SIG_IGN)
+        return SystemExit(EXIT_STATUS)

@@ -1,101 +1,93 @@
 """The training loop."""
 
 import math
-from dataclasses import dataclass
+import os
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn, Self
 
-from ..costs.metrics import AnyMetric
-from ..data.dataset import Dataset
+import numpy as np
+
 from ..data.feed import Feed, Part
-from ..data.transform import Transform, transformed
-from ..distributed.communicator import on_every_rank
+from ..data.order import Order
+from ..data.transform import transformed
+from ..distributed.communicator import Communicator, is_on_every_rank, on_every_rank
 from ..distributed.strategies.strategy import LOSS, SAVE, STOP, WEIGHT
-from . import profile
 from .checkpoints import Checkpoints
-from .evaluation import score
-from .hooks import Hooks
-from .interrupts import EXIT_STATUS, Interrupts
+from .hooks import HookFunctions, Hooks
+from .interrupts import EXIT_STATUS
+from .plan import Plan
 from .progress import Progress
 from .replica import Replica
+from .review import Review
 from .state import State, Tally
-
-
-@dataclass
-class Plan:
-    """What `fit` was asked to do, once checked."""
-
-    dataset: Dataset
-    validation: Dataset | None
-    metrics: dict[str, AnyMetric]
-    batch_size: int
-    epochs: int | None
-    max_steps: int | None
-    validate_every: int | None
-    seed: int
-    shuffle: bool
-    transform: Transform | None
-
-    @property
-    def order(self) -> list[Any]:
-        """What decides the batches, so that an unfinished epoch can go on only where it is the same."""
-        return [self.dataset.shard_sizes, self.batch_size, self.seed, self.shuffle]
+from .timeline import write_timeline
 
 
 class Loop:
-    def __init__(
-        self,
-        plan: Plan,
-        replica: Replica,
-        feed: Feed,
-        hooks: Hooks,
-        state: State,
-        tally: Tally,
-        checkpoints: Checkpoints | None,
-        interrupts: Interrupts | None,
-        shows_progress: bool,
-    ) -> None:
-        self._plan, self._replica, self._feed, self._hooks = plan, replica, feed, hooks
-        self._state, self._tally, self._checkpoints, self._interrupts = state, tally, checkpoints, interrupts
-        self._optimizer, self._communicator = replica.optimizer, replica.communicator
-        position = self._optimizer.position
-        self._place = position["rows"] if position and position["order"] == plan.order else 0
-        if self._place == 0:
-            tally.epoch_loss = tally.epoch_weight = 0.0
-        self._last_step = math.inf if plan.max_steps is None else tally.first_step + plan.max_steps
-        self._last_epoch = math.inf if plan.epochs is None else tally.first_epoch + plan.epochs
-        self._steps = self._rows = 0
-        self._must_save = self._must_stop = False
-        shown_epoch = None if plan.epochs is None else int(self._last_epoch)
-        self.progress = Progress(
-            shows_progress and self._communicator.rank == 0, self._steps_left(), plan.batch_size, shown_epoch
-        )
+    """Leaving it, in whatever way, leaves the last weights in the model."""
 
     def run(self) -> None:
-        optimizer, every = self._optimizer, self._plan.validate_every
-        self._hooks.run("on_start")
-        self._replica.profile.mark = perf_counter()
+        optimizer, tally, checkpoints = self._optimizer, self._tally, self._checkpoints
+        every = self._plan.validate_every
+        self._start()
         while not self._is_finished():
             self._state.epoch = optimizer.epoch + 1
             for parts in self._feed.batches(optimizer.epoch, self._place):
-                self._step(parts)
-                if self._place == 0 or (every and optimizer.step % every == 0):
+                totals = self._step(parts)
+                tally.owes_review = self._place == 0 or (every is not None and optimizer.step % every == 0)
+                if checkpoints and totals[STOP]:
+                    self._save_and_exit(checkpoints)
+                if tally.owes_review:
                     self._review(ends_epoch=self._place == 0)
-                if self._is_finished():
+                if checkpoints and totals[SAVE] and self._replica.strategy.is_in_sync():
+                    self._save(checkpoints)
+                if tally.is_stopped or optimizer.step >= self._last_step:
                     break
-                if self._must_save or self._must_stop:
-                    self._save_and_perhaps_exit()
-        # A later call with a higher `max_steps` must find the run as if it had not been cut short.
-        if self._checkpoints and self._checkpoints.saved_step != optimizer.step:
-            self._replica.synchronize()
-            self._save(self._checkpoints)
-        if self._place and self._tally.epoch_weight and not self._tally.is_stopped:
+        # Saved first, so that a later call with a higher `max_steps` finds the run as if it had never ended.
+        if checkpoints:
+            self._save(checkpoints)
+        if self._place and tally.epoch_weight and not tally.is_stopped:
             self._review(ends_epoch=True)
         self._hooks.run("on_end")
 
-    def _is_finished(self) -> bool:
-        optimizer = self._optimizer
-        return self._tally.is_stopped or optimizer.step >= self._last_step or optimizer.epoch >= self._last_epoch
+    def __init__(
+        self,
+        plan: Plan,
+        communicator: Communicator,
+        state: State,
+        tally: Tally,
+        hooks: HookFunctions,
+        checkpoints: Checkpoints | None,
+        shows_progress: bool,
+        timeline: str | os.PathLike[str] | None,
+    ) -> None:
+        self._plan, self._communicator, self._state, self._tally = plan, communicator, state, tally
+        self._optimizer, self._checkpoints, self._timeline = plan.optimizer, checkpoints, timeline
+        self._last_step = math.inf if plan.max_steps is None else tally.first_step + plan.max_steps
+        self._last_epoch = math.inf if plan.epochs is None else tally.first_epoch + plan.epochs
+        self._place = self._starting_place()  # rows done in this epoch
+        self._steps = self._rows = 0  # in this call of `fit`
+
+        settings, is_plain = plan.settings, plan.transform is None
+        order = Order(plan.dataset, plan.batch_size, settings.seed, plan.shuffle, communicator.rank, communicator.size)
+        self._feed = Feed(plan.dataset, order, communicator.size, settings.micro_batch_size, gathers=is_plain)
+        self._replica = Replica(plan.cost, plan.optimizer, communicator, settings, borrows=is_plain)
+        self._replica.profile.events = None if timeline is None else []
+        self._hooks = Hooks(hooks, self._replica, state, tally, is_saved=checkpoints is not None)
+        self._reviewer = Review(plan, self._replica, self._hooks, state, tally)
+        self._progress = Progress(
+            shows_progress and communicator.rank == 0,
+            self._steps_left(),
+            plan.batch_size,
+            None if plan.epochs is None else int(self._last_epoch),
+        )
+
+    def _starting_place(self) -> int:
+        position = self._optimizer.position
+        if position and position["order"] != self._plan.order:
+            self._tally.start_epoch()
+            return 0
+        return position["rows"] if position else 0
 
     def _steps_left(self) -> int | None:
         rows, size = self._plan.dataset.rows, self._plan.batch_size
@@ -103,88 +95,91 @@ class Loop:
         left = min(by_epochs, self._last_step - self._optimizer.step)
         return None if left == math.inf else max(0, int(left))
 
-    def _step(self, parts: list[Part]) -> None:
-        plan, optimizer, tally, now = self._plan, self._optimizer, self._tally, self._replica.profile.mark
+    def _is_finished(self) -> bool:
+        optimizer = self._optimizer
+        return self._tally.is_stopped or optimizer.step >= self._last_step or optimizer.epoch >= self._last_epoch
+
+    def _start(self) -> None:
+        if self._checkpoints and self._state.resumed:
+            where = f"step {self._state.step} in {self._checkpoints.path}"
+            if self._tally.is_stopped:
+                self._progress.say(f"distnet: a callback ended this run at {where}; nothing is left to train")
+            elif self._is_finished():
+                self._progress.say(f"distnet: this run finished at {where}; raise epochs or max_steps to go on")
+            else:
+                self._progress.say(f"distnet: resuming from {where}")
+        self._hooks.run("on_start")
+        self._replica.profile.mark = perf_counter()
+        if self._tally.owes_review:
+            self._review(ends_epoch=self._place == 0)
+
+    def _step(self, parts: list[Part]) -> list[float]:
+        """Returns the sum of all ranks' status."""
+        plan, optimizer, tally, replica = self._plan, self._optimizer, self._tally, self._replica
         self._communicator.begin("fit", optimizer.step + 1)
         if plan.transform:
-            parts = [transformed(part, plan.dataset, plan.transform, plan.seed, optimizer.step) for part in parts]
-        save = stop = False
-        if self._checkpoints and self._interrupts:
-            save, stop = self._checkpoints.is_due(now), self._interrupts.is_due(now, self._checkpoints.save_seconds)
-        rows = min(plan.batch_size, plan.dataset.rows - self._place)
-        totals = self._replica.advance(plan.dataset, parts, rows, save, stop)
+            parts = [
+                transformed(each, plan.dataset, plan.transform, plan.settings.seed, optimizer.step) for each in parts
+            ]
+        rows_left = plan.dataset.rows - self._place
+        rows = min(plan.batch_size, rows_left)
 
-        self._must_save, self._must_stop = totals[SAVE] > 0, totals[STOP] > 0
+        votes: Any = [0] * (STOP + 1)
+        self._vote(votes)
+        totals = replica.advance(plan.dataset, parts, rows, votes[SAVE], votes[STOP])
+
         tally.epoch_loss += totals[LOSS]
         tally.epoch_weight += totals[WEIGHT]
-        self._steps, self._rows, self._place = (
-            self._steps + 1,
-            self._rows + rows,
-            (self._place + rows) % plan.dataset.rows,
-        )
-        optimizer.epoch += self._place == 0
-        if now > self.progress.next_update:
-            self.progress.update(self._state.epoch, self._steps, self._rows, self._mean_loss())
+        self._steps += 1
+        self._rows += rows
+        self._place += rows
+        if rows == rows_left:
+            self._place, optimizer.epoch = 0, optimizer.epoch + 1
+        if replica.profile.mark > self._progress.next_update:
+            self._progress.update(self._state.epoch, self._steps, self._rows, tally.mean_loss)
+        return totals
 
-    def _mean_loss(self) -> float:
-        return self._tally.epoch_loss / self._tally.epoch_weight if self._tally.epoch_weight else 0.0
+    def _vote(self, status: np.ndarray) -> None:
+        if self._checkpoints:
+            self._checkpoints.vote(status, ends_epoch=self._place + self._plan.batch_size >= self._plan.dataset.rows)
 
     def _review(self, ends_epoch: bool) -> None:
-        """Validate, add to the history, and let the callbacks decide."""
-        state, tally, replica = self._state, self._tally, self._replica
-        self._communicator.begin(f"the validation after step {state.step} of fit")
-        replica.synchronize()
-        is_new = tally.reviewed_step != state.step
-        if is_new:
-            tally.reviewed_step = state.step
-            state.metrics = {"loss": self._mean_loss(), "learning_rate": float(self._optimizer.learning_rate)}
-            if self._plan.validation:
-                replica.store()
-                scores = score(replica.cost, self._plan.validation, self._plan.metrics, self._communicator)
-                state.metrics |= {f"val_{name}": value for name, value in scores.items()}
-            state.history.validations.append({"epoch": state.epoch, "step": state.step, **state.metrics})
-            self.progress.reviewed(state.epoch, self._steps, self._rows, state.metrics)
-        if ends_epoch:
-            self._end_epoch()
-        if is_new and self._hooks.run("on_validation"):
-            tally.is_stopped = True
-            if not ends_epoch:
-                self._end_epoch()
-        replica.profile.note(profile.VALIDATION, perf_counter())
+        state = self._state
+        self._reviewer.run(
+            ends_epoch, lambda: self._progress.reviewed(state.epoch, self._steps, self._rows, state.metrics)
+        )
 
-    def _end_epoch(self) -> None:
-        replica, now = self._replica, perf_counter()
-        replica.profile.note(profile.VALIDATION, now)
-        is_cheap_to_save = bool(self._checkpoints and self._checkpoints.is_due(now, at_epoch_end=True))
-        reports = self._communicator.all_gather((replica.profile.take(), replica.checksum(), is_cheap_to_save))
-        seconds, checksums, votes = zip(*reports, strict=True)
-        if len(set(checksums)) > 1:
-            replica.repair()
-        self._must_save |= votes[0]
-        self._state.history.record(self._state.metrics, profile.combine(list(seconds)))
-        self._tally.epoch_loss = self._tally.epoch_weight = 0.0
-
-    def note_position(self) -> None:
+    def _note_position(self) -> None:
         self._optimizer.position = {"order": self._plan.order, "rows": self._place} if self._place else None
 
     def _save(self, checkpoints: Checkpoints) -> None:
-        self._communicator.begin(f"the checkpoint after step {self._state.step} of fit")
-        self.note_position()
+        self._note_position()
         checkpoints.save(self._replica, self._state, self._tally)
         self._replica.profile.mark = perf_counter()
 
-    def _save_and_perhaps_exit(self) -> None:
-        if not (self._checkpoints and self._interrupts):
-            return
-        if self._must_stop:
-            self._replica.synchronize()
-        if self._replica.strategy.is_in_sync():
-            self._save(self._checkpoints)
-        if self._must_stop:
-            self.progress.close()
-            error = self._interrupts.exception()
-            ending = f"exiting with status {EXIT_STATUS}" if isinstance(error, SystemExit) else "interrupted"
-            self.progress.say(
-                f"distnet: saved step {self._state.step} to {self._checkpoints.path}; {ending}. Run again to resume"
-            )
-            raise on_every_rank(error)
+    def _save_and_exit(self, checkpoints: Checkpoints) -> NoReturn:
+        """A validation that is due may take long, so it waits for the resumed run."""
+        self._save(checkpoints)
+        error = checkpoints.interrupts.exception()
+        ending = f"exiting with status {EXIT_STATUS}" if isinstance(error, SystemExit) else "interrupted"
+        self._progress.close()
+        self._progress.say(
+            f"distnet: saved step {self._state.step} to {checkpoints.path}; {ending}. Run again to resume"
+        )
+        raise on_every_rank(error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _trace: Any) -> None:
+        replica, communicator = self._replica, self._communicator
+        self._feed.close()
+        self._progress.close()
+        self._note_position()
+        replica.store()
+        are_ranks_in_step = error is None or communicator.size == 1 or is_on_every_rank(error)
+        (replica if are_ranks_in_step else replica.strategy).close()
+        if error is None:
+            self._progress.summarize(self._state.history, communicator.size, replica.strategy.name)
+            if self._timeline is not None:
+                write_timeline(self._timeline, replica.profile, communicator)

@@ -23,6 +23,7 @@ class State:
     memory: dict[str, Any] = field(default_factory=dict)  # JSON that checkpoints keep
     snapshots: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # arrays that checkpoints keep
     resumed: bool = False
+    figures: tuple[str, ...] = ()  # the names that `metrics` will have
 
     @property
     def step(self) -> int:
@@ -39,8 +40,16 @@ class Tally:
     epoch_loss: float = 0.0
     epoch_weight: float = 0.0
     reviewed_step: int = -1
+    owes_review: bool = False  # the run was interrupted between a step and its validation
     is_stopped: bool = False  # by a callback
     changes: dict[str, Any] = field(default_factory=dict)  # that callbacks made to settings
+
+    @property
+    def mean_loss(self) -> float:
+        return self.epoch_loss / self.epoch_weight if self.epoch_weight else 0.0
+
+    def start_epoch(self) -> None:
+        self.epoch_loss, self.epoch_weight, self.owes_review = 0.0, 0.0, False
 
 
 def _encode(value: Any) -> Any:

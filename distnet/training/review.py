@@ -1,0 +1,52 @@
+"""What happens between steps: validation, the history, the check of the replicas, and the callbacks."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+from . import profile
+from .evaluation import score
+from .hooks import Hooks
+from .plan import Plan
+from .replica import Replica
+from .state import State, Tally
+
+
+class Review:
+    def __init__(self, plan: Plan, replica: Replica, hooks: Hooks, state: State, tally: Tally) -> None:
+        self._plan, self._replica, self._hooks, self._state, self._tally = plan, replica, hooks, state, tally
+
+    def run(self, ends_epoch: bool, show_metrics: Callable[[], None]) -> None:
+        """A step is validated once, even where an epoch is cut short just after its validation."""
+        state, tally, replica = self._state, self._tally, self._replica
+        replica.communicator.begin(f"the validation after step {state.step} of fit")
+        replica.synchronize()
+        is_new, tally.reviewed_step, tally.owes_review = tally.reviewed_step != state.step, state.step, False
+        if is_new:
+            self._validate()
+            show_metrics()
+        if ends_epoch:
+            self._end_epoch()
+        if is_new and self._hooks.run("on_validation"):
+            tally.is_stopped = True
+            if not ends_epoch:
+                self._end_epoch()
+        replica.profile.note(profile.VALIDATION, perf_counter())
+
+    def _validate(self) -> None:
+        plan, state = self._plan, self._state
+        state.metrics = {"loss": self._tally.mean_loss, "learning_rate": float(plan.optimizer.learning_rate)}
+        if plan.validation:
+            self._replica.store()
+            scores = score(plan.cost, plan.validation, plan.metrics, self._replica.communicator)
+            state.metrics |= {f"val_{name}": value for name, value in scores.items()}
+        state.history.validations.append({"epoch": state.epoch, "step": state.step, **state.metrics})
+
+    def _end_epoch(self) -> None:
+        replica = self._replica
+        replica.profile.note(profile.VALIDATION, perf_counter())
+        reports = replica.communicator.all_gather((replica.profile.take(), replica.checksum()))
+        seconds, checksums = zip(*reports, strict=True)
+        if len(set(checksums)) > 1:
+            replica.repair()
+        self._state.history.record(self._state.metrics, profile.combine(list(seconds)))
+        self._tally.start_epoch()
