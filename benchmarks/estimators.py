@@ -1,6 +1,7 @@
 """Time the scikit-learn estimators beside MLPClassifier and MLPRegressor: python benchmarks/estimators.py
 
 Both sides get the same network, batch, data and epochs, in one process on all cores. Whole calls are timed.
+On float64 data scikit-learn computes in float64 and distnet, by default, in float32.
 """
 
 import argparse
@@ -16,10 +17,10 @@ import distnet as dn
 
 # Rows, inputs, hidden sizes, classes (none for regression), batch, epochs.
 CASES = {
-    "defaults": (2000, 64, (100,), 10, 200, 30),
-    "mlp": (6400, 784, (256, 128), 10, 128, 2),
-    "wide": (2048, 784, (2048, 2048), 10, 512, 1),
-    "regression": (10240, 16, (128, 128, 128, 128), None, 256, 2),
+    "defaults": (2000, 64, (100,), 10, 200, 100),
+    "mlp": (6400, 784, (256, 128), 10, 128, 10),
+    "wide": (2048, 784, (2048, 2048), 10, 512, 4),
+    "regression": (10240, 16, (128, 128, 128, 128), None, 256, 10),
 }
 
 

@@ -35,7 +35,7 @@ from .training.fit import fit
 
 _ACTIVATIONS = {"relu": ReLU, "tanh": Tanh, "logistic": Sigmoid, "identity": Identity, "gelu": GELU, "silu": SiLU}
 _INPUTS: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
-_USUAL_BATCH_SIZE = 200
+_USUAL_BATCH_SIZE, _SMALL_DATA_VALUES = 200, 10_000
 
 
 class _SparseRows(Source):
@@ -78,6 +78,7 @@ class _Perceptron(BaseEstimator):
     shuffle: bool = True
     random_state: Any = None
     warm_start: bool = False
+    dtype: Any = "auto"
     distributed: bool = True
     verbose: bool = False
 
@@ -89,14 +90,17 @@ class _Perceptron(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
 
-    def _network(self, inputs: int, outputs: int) -> Sequential:
+    def _network(self, x: Any, outputs: int) -> Sequential:
+        # float32 is twice as fast, which is worth its rounding unless the fit is over in an instant.
+        automatic = x.dtype if x.shape[0] * x.shape[1] < _SMALL_DATA_VALUES else np.float32
+        inputs, dtype = x.shape[1], automatic if self.dtype == "auto" else self.dtype
         activation = _ACTIVATIONS[choice("activation", self.activation, _ACTIVATIONS)]
         layers: list[Any] = []
         dropout = real_number("dropout", self.dropout, least=0, below=1)
         for size in np.atleast_1d(self.hidden_layer_sizes).tolist():
             dense = Dense(inputs, inputs := whole_number("each of hidden_layer_sizes", size))
             layers += [dense, activation(), Dropout(dropout)] if dropout else [dense, activation()]
-        return Sequential(*layers, Dense(inputs, outputs))
+        return Sequential(*layers, Dense(inputs, outputs)).astype(dtype)
 
     def _new_optimizer(self) -> Optimizer:
         rate = real_number("learning_rate_init", self.learning_rate_init, above=0)
@@ -110,7 +114,7 @@ class _Perceptron(BaseEstimator):
             raise ValueError("sample_weight is zero for every row; at least one weight must be above zero")
         communicator = resolve(None) if flag("distributed", self.distributed) else SINGLE
         seed = communicator.broadcast(int(check_random_state(self.random_state).randint(1 << 31)))
-        model = self.model_ if goes_on else self._network(x.shape[1], outputs).astype(x.dtype).initialize(seed)
+        model = self.model_ if goes_on else self._network(x, outputs).initialize(seed)
         optimizer = self._optimizer if goes_on else self._new_optimizer()
         optimizer.learning_rate = self.learning_rate_init
 
@@ -160,15 +164,16 @@ class _Perceptron(BaseEstimator):
 
     def _output(self, x: Any) -> np.ndarray:
         check_is_fitted(self)
-        return predict(self.model_, _readable(validate_data(self, x, reset=False, **_INPUTS)), comm=SINGLE)
+        x = validate_data(self, x, reset=False, **_INPUTS)
+        return predict(self.model_, _readable(x), comm=SINGLE).astype(x.dtype, copy=False)
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class DistnetClassifier(ClassifierMixin, _Perceptron):
     """A multi-layer perceptron for labels of any type, or for a 0/1 matrix of several labels a row.
 
-    The settings are `MLPClassifier`'s, with `dropout`, `class_weight` and `distributed`. Under a launcher every rank
-    calls `fit` with the same data, unless `distributed=False`. Prediction is local. `model_` is the network.
+    The settings are `MLPClassifier`'s, with `dropout`, `class_weight`, `dtype` and `distributed`. Under a launcher
+    every rank calls `fit` with the same data, unless `distributed=False`. Prediction is local. `model_` is the network.
     """
 
     class_weight: Any = None
@@ -233,14 +238,15 @@ class DistnetClassifier(ClassifierMixin, _Perceptron):
         return special.log_softmax(logits, 1) if self._label_type is None else special.log_expit(logits)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        return np.exp(self.predict_log_proba(X))
+        logits = self._output(X)
+        return special.softmax(logits, 1) if self._label_type is None else special.expit(logits)
 
 
 class DistnetRegressor(RegressorMixin, _Perceptron):
     """A multi-layer perceptron for one or more real targets, trained on their mean squared error.
 
-    The settings are `MLPRegressor`'s, with `dropout` and `distributed`. Under a launcher every rank calls `fit`
-    with the same data, unless `distributed=False`. Prediction is local. `model_` is the network.
+    The settings are `MLPRegressor`'s, with `dropout`, `dtype` and `distributed`. Under a launcher every rank calls
+    `fit` with the same data, unless `distributed=False`. Prediction is local. `model_` is the network.
     """
 
     def __sklearn_tags__(self) -> Any:

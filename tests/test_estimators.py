@@ -48,7 +48,9 @@ def test_the_regressor_learns_several_targets():
 @pytest.mark.parametrize("solver", ["adam", "sgd"])
 def test_steps_are_those_of_mlp_classifier(solver):
     x, y, settings = DIGITS[:400] / 16, LABELS[:400], {"solver": solver, "alpha": 0.5, "shuffle": False}
-    ours = dn.DistnetClassifier(8, **settings, learning_rate_init=1e-300).partial_fit(x, y, classes=range(10))
+    ours = dn.DistnetClassifier(8, **settings, dtype=np.float64, learning_rate_init=1e-300).partial_fit(
+        x, y, classes=range(10)
+    )
     theirs = MLPClassifier((8,), **settings).partial_fit(x, y, classes=range(10))
     for index, layer in enumerate(ours.model_.layers[::2]):
         theirs.coefs_[index][...], theirs.intercepts_[index][...] = layer.parameters.values()
@@ -87,9 +89,19 @@ def test_a_warm_start_goes_on_after_pickling():
     assert continued.loss_curve_ == dn.DistnetClassifier(max_iter=4, **settings).fit(DIGITS, WORDS).loss_curve_
 
 
-def test_float32_data_trains_in_float32_and_an_unfinished_fit_warns():
+@pytest.mark.parametrize(
+    ("rows", "given", "setting", "trained"),
+    [(100, "d", "auto", "d"), (100, "f", "auto", "f"), (900, "d", "auto", "f"), (900, "f", "float64", "d")],
+)
+def test_the_type_of_the_model_and_of_its_predictions(rows, given, setting, trained):
+    x = DIGITS[:rows].astype(given)
+    regressor = dn.DistnetRegressor(max_iter=1, dtype=setting).fit(x, LABELS[:rows])
+    assert (regressor.model_.dtype, regressor.predict(x).dtype) == (trained, given)
+
+
+def test_an_unfinished_fit_warns():
     with pytest.warns(ConvergenceWarning, match="max_iter=1") as caught:
-        assert dn.DistnetClassifier(max_iter=1).fit(DIGITS.astype(np.float32), LABELS).model_.dtype == np.float32
+        dn.DistnetClassifier(max_iter=1).fit(DIGITS, LABELS)
     assert caught[0].filename == __file__
 
 
