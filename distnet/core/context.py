@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..kernels import elementwise, precision, randomness
+from ..kernels import elementwise, precision, randomness, sparse
 from ..kernels.runtime.tape import empty, host
 from . import foreign
 from .arrays import Batch, members, shape_of
@@ -58,6 +59,7 @@ class Context:
     stream: tuple[int, ...] = ()
     draws: int = 0
     constants: list[np.ndarray] = field(default_factory=list)
+    _densities: list[tuple[weakref.ref[np.ndarray], float]] = field(default_factory=list)
 
     @classmethod
     def collecting(cls, function: ParametricFunction, **settings: Any) -> tuple[Context, dict[str, np.ndarray]]:
@@ -120,6 +122,22 @@ class Context:
     def is_constant(self, x: Batch) -> bool:
         """Whether nothing that is trained lies before `x`, so that its gradient is not needed."""
         return all(any(array is constant for constant in self.constants) for array in members(x))
+
+    def density(self, array: np.ndarray) -> float:
+        """The share of numbers that are likely not zero. It follows from the layers, never from the data."""
+        return next((share for known, share in reversed(self._densities) if known() is array), 1.0)
+
+    def thinned(self, array: np.ndarray, density: float) -> np.ndarray:
+        """Note the array's `density`, so that products may skip its zeros."""
+        if density < 1:
+            self._densities = [(known, share) for known, share in self._densities if known() is not None]
+            self._densities.append((weakref.ref(array), density))
+        return array
+
+    def skips_zeros(self, left: np.ndarray, rows: int, columns: int, runs: int = 1) -> bool:
+        """Whether `sparse_product` is the faster one for `left` as `rows` rows, and so many runs of columns."""
+        depth = left.size // max(1, rows)
+        return sparse.pays(self.density(left) * (2 if self.bfloat16 else 1), rows, depth, runs, columns, left.dtype)
 
     def sum_over_ranks(self, array: np.ndarray) -> np.ndarray:
         if sum_in_place := self.sum_in_place:

@@ -18,11 +18,12 @@ from .runtime.processor import lanes_of
 from .runtime.tape import empty, launch
 from .runtime.threads import share
 from .runtime.tracing import Value, Variable, loop, traced
-from .vectors import lanes, load, load_as, store
+from .vectors import lanes, load, load_as, prefetch, store
 
 formula = traced
 _SUM_CHUNK_ELEMENTS, _MOST_SUM_CHUNKS = 1 << 13, 64
 _VECTOR_COST = 3
+_BYTES_AHEAD = 1024
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,12 @@ def _evaluate(function: Any, like: Any, inputs: Any, outputs: Any, column: Any, 
 
 
 @traced
+def _claim_ahead(output: Any, column: Any) -> None:
+    """A line that another core has read, as it has all shared weights, takes long to become writable."""
+    prefetch(output, column + _BYTES_AHEAD // output.dtype.itemsize, write=True)
+
+
+@traced
 def _accumulate(sums: Any, start: Any, columns: Any, summands: Any, count: Any) -> None:
     for index, summand in enumerate(summands):
         at = start + index * columns
@@ -84,6 +91,7 @@ def _map(task: Any, function: Any, like: Any, inputs: Any, outputs: Any, rows: i
         sources, targets = _at_row(inputs, row), _at_row(outputs, row)
         column = start
         while column < whole:
+            _claim_ahead(targets[0][0], column)
             _evaluate(function, like, sources, targets, column, None)
             column += step
         if whole < stop:

@@ -6,43 +6,18 @@ from typing import Any
 import numpy as np
 
 from .activations import FUSABLE, activate
-from .elementwise import Summed, assign, converted
 from .offsets import offsets
+from .panels import add_up, own_block, pack, packable, partial_sums
 from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES, lanes_of
 from .runtime.tape import empty, launch
 from .runtime.threads import share
 from .runtime.tracing import inlined
 from .runtime.workspace import aligned_zeros
-from .tile import DEEPEST, HEIGHTS, PAIRS, WIDEST, new_offsets, new_panel, tile, transpose_square
+from .tile import DEEPEST, HEIGHTS, PAIRS, WIDEST, new_offsets, new_panel, tile
 from .vectors import broadcast, lanes, load, shifted, store
 
 _LEFT_BLOCK_BYTES = 384 << 10  # stays in the second-level cache while panels pass it
-_SPLIT_DEPTH, _MOST_SPLITS, _SPLIT_OUTPUT = 2048, 32, 1 << 16
-
-
-@inlined
-def _pack(panel: Any, width: int, right: Any, column: int, columns: int, start: int, stop: int) -> None:
-    """Copy `right[start:stop, column:column + columns]` into rows of `width` elements."""
-    base, steps, column_stride, run = right
-    size = lanes(base)
-    step = start
-    while step < stop:
-        source = shifted(base, steps[step] + column * column_stride)
-        target = shifted(panel, (step - start) * width)
-        at = 0
-        if column_stride == 1:
-            while at < columns:
-                store(target, at, load(source, at, columns - at))
-                at += size
-            step += 1
-        else:
-            count = min(size, stop - step, run - step % run)
-            while at < columns:
-                square = shifted(source, at * column_stride)
-                transpose_square(square, column_stride, columns - at, count, shifted(target, at), width)
-                at += size
-            step += count
 
 
 @inlined
@@ -75,17 +50,6 @@ def _activate_tile(out: Any, out_rows: Any, rows: int, columns: int, activation:
             at += lanes(out)
 
 
-@inlined
-def _own_block(task: Any, rows: int, columns: int, panel_width: int) -> Any:
-    """Cut the output into a grid of one block for each task, as near to square as can be."""
-    part, parts = task
-    best = 1
-    for across in range(2, min(parts, (columns + panel_width - 1) // panel_width) + 1):
-        if parts % across == 0 and rows * across / parts + columns / across < rows * best / parts + columns / best:
-            best = across
-    return share((part // best, parts // best), rows, 2), share((part % best, best), columns, panel_width)
-
-
 @Kernel
 def _multiply(task: Any, left: Any, right: Any, out: Any, sizes: Any, blocking: Any, finish: Any) -> None:
     left_base, left_rows, left_steps = left
@@ -95,7 +59,7 @@ def _multiply(task: Any, left: Any, right: Any, out: Any, sizes: Any, blocking: 
     bias, activation, slope = finish
     size = lanes(out_base)
     packed, lines = new_panel(right[0]), new_offsets()
-    (top, bottom), (leftmost, rightmost) = _own_block(task if splits == 1 else (0, 1), rows, columns, WIDEST * size)
+    (top, bottom), (leftmost, rightmost) = own_block(task if splits == 1 else (0, 1), rows, 2, columns, WIDEST * size)
 
     for split in range(*share(task if splits > 1 else (0, 1), splits)):
         first, last = share((split, splits), depth)
@@ -112,7 +76,7 @@ def _multiply(task: Any, left: Any, right: Any, out: Any, sizes: Any, blocking: 
                     if direct_stride and width % size == 0:
                         panel = shifted(right[0], right[1][start] + column), direct_stride
                     else:
-                        _pack(packed, vectors * size, right, column, width, start, stop)
+                        pack(packed, vectors * size, right, column, width, start, stop)
                         panel = packed, vectors * size
                     target = shifted(out_base, split * split_stride + column)
                     begin = (shifted(bias, column), 0) if start == first else (target, 1)
@@ -130,10 +94,6 @@ def _multiply(task: Any, left: Any, right: Any, out: Any, sizes: Any, blocking: 
                             )
                         fetched += stop - start
                         row += height
-
-
-def _is_contiguous(array: np.ndarray, axis: int) -> bool:
-    return array.shape[axis] == 1 or array.strides[axis] == array.itemsize
 
 
 def product(
@@ -157,25 +117,19 @@ def product(
     rows, columns, depth = math.prod(out.shape[:-1]), out.shape[-1], math.prod(right.shape[:-1])
     if rows * columns == 0:
         return out
-    if not _is_contiguous(right, -1) and not _is_contiguous(right, -2):
-        right = converted(right, right.dtype)
-
-    # A long sum with a small result is cut by its shape alone, so threads never change the rounding.
-    can_split = bias is None and activation is None and rows * columns <= _SPLIT_OUTPUT
-    splits = max(1, min(depth // _SPLIT_DEPTH, _MOST_SPLITS)) if can_split else 1
-    target = empty((splits, *out.shape), dtype) if splits > 1 else out[None]
-    column_stride = 1 if _is_contiguous(right, -1) else right.strides[-1] // right.itemsize
+    matrix = packable(right)
+    parts = partial_sums(out, depth) if bias is None and activation is None else out[None]
     launch(
         _multiply,
         (left, offsets(left, slice(-summed_axes)), offsets(left, slice(-summed_axes, None))),
-        (right, offsets(right, slice(-1)), column_stride, right.shape[-2]),
-        (target, offsets(target, slice(1, -1)), target.strides[0] // target.itemsize),
-        (rows, columns, depth, splits),
-        _blocking(right, rows, -(-depth // splits)),
+        matrix,
+        (parts, offsets(parts, slice(1, -1)), parts.strides[0] // parts.itemsize),
+        (rows, columns, depth, len(parts)),
+        _blocking(matrix[0], rows, -(-depth // len(parts))),
         (aligned_zeros((columns,), dtype) if bias is None else bias, FUSABLE.index(activation), slope),
         work=(rows + 8) * -(-columns // lanes_of(dtype)) * depth // 2,
     )
-    return assign(out, Summed(target)) if splits > 1 else out
+    return add_up(parts, out)
 
 
 def _blocking(right: np.ndarray, rows: int, depth: int) -> tuple[int, int, int, int]:

@@ -11,8 +11,8 @@ import numpy as np
 from llvmlite import ir
 
 from .runtime.processor import VECTOR_REGISTERS, lanes_of
-from .runtime.tracing import Pointer, Value, Variable, builder, call, constant, loop, outline, traced, when
-from .vectors import load, minimum, prefetch, stack_array, store, transpose
+from .runtime.tracing import Pointer, Value, Variable, builder, call, loop, outline, traced, when
+from .vectors import load, prefetch, stack_array, store
 
 WIDEST = VECTOR_REGISTERS // 8
 # Rows for 0, 1, 2... vectors: three quarters of the registers hold sums, and each row needs a pointer.
@@ -94,12 +94,3 @@ def new_panel(right: Pointer) -> Any:
 @traced
 def new_offsets() -> Any:
     return stack_array(np.dtype(np.int64), (WIDEST + 1) * DEEPEST)
-
-
-@traced
-def transpose_square(source: Any, stride: Any, rows: Any, count: Any, target: Any, target_stride: Any) -> None:
-    """Write `count` numbers from each of `rows` rows as columns of a whole square of vectors."""
-    size = lanes_of(source.dtype)
-    vectors = [load(source, minimum(constant(row), rows - 1) * stride, count) for row in range(size)]
-    for row, vector in enumerate(transpose(vectors)):
-        store(target, row * target_stride, vector)

@@ -86,6 +86,11 @@ def load_as(like: Any, pointer: Any, offset: Any, count: Any) -> Any:
 
 
 @traced
+def prefetch_to_write(pointer: Any, offset: Any) -> None:
+    prefetch(pointer, offset, write=True)
+
+
+@traced
 def prefetch(pointer: Any, offset: Any, write: bool = False, locality: int = 3) -> None:
     """Start fetching a cache line. Any address is safe."""
     address = (pointer + offset).cast(ir.IntType(8))

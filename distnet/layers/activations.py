@@ -28,6 +28,7 @@ class Activation(Layer):
     function: ClassVar[Any]
     gradient: ClassVar[Any]
     is_rectifier: ClassVar[bool] = True  # passes about half its input's variance
+    density: ClassVar[float] = 1.0  # the share of outputs, and of gradients, that are likely not zero
     slope = 0.0
 
     @property
@@ -36,15 +37,16 @@ class Activation(Layer):
         return self.function in activations.FUSABLE
 
     def trace(self, x: np.ndarray, context: Context) -> tuple[np.ndarray, Backward]:
-        y = apply(self.function, x, self.slope)
+        y = context.thinned(apply(self.function, x, self.slope), self.density)
         kept = y if self.is_fusable else x
-        return y, lambda output_gradient: apply(self.gradient, output_gradient, kept, self.slope)
+        return y, lambda gradient: context.thinned(apply(self.gradient, gradient, kept, self.slope), self.density)
 
 
 class ReLU(Activation):
     """y = max(x, 0)"""
 
     function = staticmethod(activations.relu)
+    density = 0.5
 
     @staticmethod
     @formula

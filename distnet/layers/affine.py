@@ -13,6 +13,10 @@ from ..kernels.runtime.tape import empty
 from .activations import Activation
 
 
+def as_rows(x: np.ndarray) -> np.ndarray:
+    return x.reshape(-1, x.shape[-1])
+
+
 class Affine(Layer):
     """y = linear(x, weight) + bias. A subclass writes `linear`."""
 
@@ -47,6 +51,7 @@ class Affine(Layer):
         bias = self.own_parameters.get("bias")
         finish: dict[str, Any] = {"activation": activation.function, "slope": activation.slope} if activation else {}
         y, linear_backward = self.linear(x, context, bias=None if bias is None else context.value(bias), **finish)
+        y = context.thinned(y, activation.density) if activation else y
         y, unpool = context.call_sibling(pool[0], pool[1], y) if pool else (y, None)
         activated = y if activation else None
 
@@ -54,7 +59,7 @@ class Affine(Layer):
             if activation and activated is not None:
                 inner = empty(gradient.shape, gradient.dtype)
                 sums = sum_columns(activation.gradient, gradient, activated, activation.slope, outputs=(inner,))
-                gradient = inner
+                gradient = context.thinned(inner, activation.density)
             elif bias is not None:
                 sums = sum_columns(identity, gradient)
             if bias is not None:

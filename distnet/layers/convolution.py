@@ -12,8 +12,9 @@ from ..core.context import Backward, Context
 from ..kernels.elementwise import assign
 from ..kernels.product import product
 from ..kernels.runtime.tape import empty
-from .affine import Affine
-from .windows import Margins, Windows, checked_padding, pad
+from ..kernels.sparse import sparse_product
+from .affine import Affine, as_rows
+from .windows import Margins, Windows, checked_padding, crop, pad
 
 
 class Convolution(Affine):
@@ -53,14 +54,26 @@ class Convolution(Affine):
             raise context.shape_error(self, f"inputs of at least {windows.span} with their padding", x)
         padded, shape, is_first = pad(x, margins), x.shape, context.is_constant(x)
 
+        run = self.in_channels * (self.kernel_size[-1] if self.dilation[-1] == 1 else 1)  # contiguous in a patch
+        runs, patch_axes = weight[..., 0].size // run, self.axes + 1
+
         def weight_gradient(gradient: np.ndarray, out: np.ndarray) -> None:
+            if context.skips_zeros(gradient, self.out_channels, run, runs):
+                sparse_product(as_rows(gradient).T, windows.of(padded), np.moveaxis(out, -1, 0), patch_axes)
+                return
             patches = windows.of(operand(padded, 0))
             by_tap = np.moveaxis(patches, range(1 + self.axes), range(-1 - self.axes, 0))
             product(by_tap, operand(gradient, 0), out)
 
         def backward(gradient: np.ndarray) -> np.ndarray | None:
             context.write_gradient(parameter, lambda out: weight_gradient(gradient, out))
-            return None if is_first else _input_gradient(gradient, weight, windows, margins, shape, context)
+            if is_first:
+                return None
+            if not context.skips_zeros(gradient, len(as_rows(gradient)), run, runs):
+                return _input_gradient(gradient, weight, windows, margins, shape, context)
+            result, places = assign(empty(padded.shape, padded.dtype), 0.0), math.prod(gradient.shape[1:-1])
+            sparse_product(as_rows(gradient), np.moveaxis(weight, -1, 0), windows.of(result), patch_axes, places)
+            return crop(result, margins)
 
         return product(windows.of(operand(padded, -1)), operand(weight, -2), **finish), backward
 

@@ -7,7 +7,9 @@ import numpy as np
 from ..core.arguments import flag, whole_number
 from ..core.context import Backward, Context
 from ..kernels.product import product
-from .affine import Affine
+from ..kernels.runtime.tape import empty
+from ..kernels.sparse import sparse_product
+from .affine import Affine, as_rows
 
 
 class Dense(Affine):
@@ -27,9 +29,28 @@ class Dense(Affine):
         parameter, operand = self.own_parameters["weight"], context.operand
         weight = context.value(parameter)
 
-        def backward(gradient: np.ndarray) -> np.ndarray | None:
-            rows, gradient_rows = x.reshape(-1, self.inputs), gradient.reshape(-1, self.outputs)
-            context.write_gradient(parameter, lambda out: product(operand(rows, 0).T, operand(gradient_rows, 0), out))
-            return None if context.is_constant(x) else product(operand(gradient, -1), operand(weight, 1).T)
+        def weight_gradient(gradient: np.ndarray, out: np.ndarray) -> None:
+            if context.skips_zeros(x, self.inputs, self.outputs):
+                sparse_product(as_rows(x).T, as_rows(gradient), out)
+            elif context.skips_zeros(gradient, self.outputs, self.inputs):
+                sparse_product(as_rows(gradient).T, as_rows(x), out.T)
+            else:
+                product(operand(as_rows(x), 0).T, operand(as_rows(gradient), 0), out)
 
-        return product(operand(x, -1), operand(weight, 0), **finish), backward
+        def backward(gradient: np.ndarray) -> np.ndarray | None:
+            context.write_gradient(parameter, lambda out: weight_gradient(gradient, out))
+            return None if context.is_constant(x) else _times(gradient, weight, 1, context)
+
+        return _times(x, weight, 0, context, **finish), backward
+
+
+def _times(x: np.ndarray, weight: np.ndarray, summed_axis: int, context: Context, **finish: Any) -> np.ndarray:
+    """`x @ weight`, or `x @ weight.T`."""
+    out = empty((*x.shape[:-1], weight.shape[1 - summed_axis]), x.dtype)
+    if context.skips_zeros(x, *as_rows(out).shape):
+        sparse_product(as_rows(x), np.moveaxis(weight, summed_axis, 0), as_rows(out), **finish)
+    else:
+        product(
+            context.operand(x, -1), np.moveaxis(context.operand(weight, summed_axis), summed_axis, 0), out, **finish
+        )
+    return out

@@ -26,4 +26,4 @@ class Dropout(Layer):
         if not context.training:
             return x, lambda gradient: gradient
         mask = context.randomized(_drop, self.rate)  # drawn again for the gradient, never stored
-        return mask(x), mask
+        return context.thinned(mask(x), context.density(x) * (1 - self.rate)), mask
