@@ -42,16 +42,20 @@ class Feed:
         self._dataset, self._order = dataset, order
         self._micro_batch_size = micro_batch_size or order.batch_size
         tables = [source.table() if isinstance(source, ArraySource) else None for source in dataset.sources]
-        is_direct = all(table is not None for table in tables)
-        self._tables: Any = tuple(tables) if is_direct and gathers else None
+        self._is_direct = all(table is not None for table in tables)
+        self._tables: Any = tuple(tables) if self._is_direct and gathers else None
         self._readers: list[Callable[[np.ndarray], np.ndarray]] = []
+        self._chunk_readers: list[ChunkReader] = []
         for source, name, table in zip(dataset.sources, dataset.names, tables, strict=True):
-            edges, plain = source.chunk_edges(), source if table is None or source.dtype == bool else ArraySource(table)
-            self._readers.append(
-                functools.partial(read_rows, plain, name) if edges is None else ChunkReader(source, name, edges).read
-            )
+            if (edges := source.chunk_edges()) is not None:
+                self._chunk_readers.append(ChunkReader(source, name, edges))
+                self._readers.append(self._chunk_readers[-1].read)
+            else:
+                # A transform must see the type that was given.
+                plain = ArraySource(table) if table is not None and table.dtype == source.dtype else source
+                self._readers.append(functools.partial(read_rows, plain, name))
         self._advisor = PageAdvisor(dataset.sources)
-        self._reader_thread = None if is_direct else ThreadPoolExecutor(1, "distnet-reader")
+        self._reader_thread = ThreadPoolExecutor(1, "distnet-reader")  # starts with its first task
         own_rows = max(
             1, order.batch_size * dataset.local_rows // dataset.rows if dataset.is_local else order.batch_size // ranks
         )
@@ -78,14 +82,19 @@ class Feed:
         before, firsts, counts = self._order.own_part(starts, stops)
         ends = counts.cumsum()
         numbers = self._order.rows_at(np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1]), epoch)
-        self._advisor.announce(numbers)
         plan = np.stack(
             [starts == batch_starts, stops - starts, starts - batch_starts + before, ends - counts, ends], 1
         ).tolist()
-        assemble = functools.partial(self._assemble, plan, numbers)
-        return self._reader_thread.submit(assemble).result if self._reader_thread else assemble
+        assemble = functools.partial(self._assemble, plan, numbers, begins_epoch=start == 0)
+        if self._advisor.is_needed():
+            self._reader_thread.submit(self._advisor.announce, numbers)
+        elif self._is_direct:
+            return assemble
+        return self._reader_thread.submit(assemble).result
 
-    def _assemble(self, plan: list[list[int]], numbers: np.ndarray) -> list[list[Part]]:
+    def _assemble(self, plan: list[list[int]], numbers: np.ndarray, begins_epoch: bool) -> list[list[Part]]:
+        for reader in self._chunk_readers if begins_epoch else ():
+            reader.begin_epoch()
         arrays = [read(numbers) for read in self._readers] if self._tables is None and len(numbers) else []
         batches: list[list[Part]] = []
         for starts_batch, rows, first_row, start, stop in plan:
@@ -101,5 +110,4 @@ class Feed:
         return batches
 
     def close(self) -> None:
-        if self._reader_thread:
-            self._reader_thread.shutdown(cancel_futures=True)
+        self._reader_thread.shutdown(cancel_futures=True)

@@ -11,7 +11,7 @@ import numpy as np
 from ..kernels.randomness import derive_key, permuted
 from .dataset import Dataset
 
-_MOST_LANES, _LANE_BYTES = 32, 1 << 27
+_USUAL_LANES, _CHUNKS_IN_A_LANE, _LANE_BYTES = 32, 16, 1 << 27
 
 
 def even_edge(count: Any, rank: Any, size: int) -> Any:
@@ -23,16 +23,15 @@ class Order:
     def __init__(self, dataset: Dataset, batch_size: int, seed: int, shuffle: bool, rank: int, size: int) -> None:
         self._dataset, self._seed, self._shuffle, self._rank, self._size = dataset, seed, shuffle, rank, size
         self.batch_size = min(batch_size, dataset.rows)
-        chunked = [
-            (source.row_bytes, edges) for source in dataset.sources if (edges := source.chunk_edges()) is not None
-        ]
-        self._edges: np.ndarray | None
-        row_bytes, self._edges = max(chunked, key=lambda pair: pair[0], default=(0, None))
+        self._edges = dataset.chunk_edges()
         if self._edges is not None:
+            row_bytes = sum(source.row_bytes for source in dataset.sources if source.chunk_edges() is not None)
             chunk_bytes = row_bytes * int(np.diff(self._edges).max(initial=1))
-            # The places of a batch that draw from one stream of chunks; for a shard, places in turn.
-            self._width = _MOST_LANES if dataset.is_local else self.batch_size
-            self._lanes = min(self._width, _MOST_LANES, max(2, _LANE_BYTES // chunk_bytes))
+            # More lanes mix better, but each holds a chunk in memory, and may begin in one that another ends in.
+            lanes = min(max(_USUAL_LANES, len(self._edges) // _CHUNKS_IN_A_LANE), max(2, _LANE_BYTES // chunk_bytes))
+            lanes = 1 << lanes.bit_length() - 1  # so that the usual numbers of ranks split no lane
+            self._width = lanes if dataset.is_local else self.batch_size  # places in which every lane has a turn
+            self._lanes = min(lanes, self._width)
         self._chunk_order: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def own_part(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

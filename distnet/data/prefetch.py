@@ -7,7 +7,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from .sources import Source, read_rows
+from .sources import Source, places_by_run, read_rows
 
 _CACHE_BYTES = 160 << 20
 _BLOCKS_TO_STAY_ALERT = 16
@@ -23,10 +23,7 @@ class ChunkReader:
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         result = np.empty((len(rows), *self._source.shape[1:]), self._source.dtype)
-        chunks = np.searchsorted(self._edges, rows, "right") - 1
-        by_chunk = np.argsort(chunks, kind="stable")
-        for places in np.split(by_chunk, np.flatnonzero(np.diff(chunks[by_chunk])) + 1):
-            chunk = int(chunks[places[0]])
+        for chunk, places in places_by_run(self._edges, rows):
             start, stop = self._edges[chunk : chunk + 2].tolist()
             if chunk in self._kept:
                 content, unserved = self._kept.pop(chunk)
@@ -40,6 +37,11 @@ class ChunkReader:
             while self._bytes > _CACHE_BYTES and len(self._kept) > 4:
                 self._bytes -= self._kept.popitem(last=False)[1][0].nbytes
         return result
+
+    def begin_epoch(self) -> None:
+        """What is left was waiting for rows that went to other ranks."""
+        self._kept.clear()
+        self._bytes = 0
 
 
 class PageAdvisor:
@@ -56,16 +58,20 @@ class PageAdvisor:
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return usage.ru_majflt + usage.ru_inblock
 
-    def announce(self, rows: np.ndarray) -> None:
+    def is_needed(self) -> bool:
+        """Asked once for each block of steps."""
         if not self._tables:
-            return
+            return False
         before, self._disk_activity = self._disk_activity, self._measure()
         self._alert = _BLOCKS_TO_STAY_ALERT if self._disk_activity > before else self._alert - 1
-        if self._alert < 0:
-            return
+        return self._alert >= 0
+
+    def announce(self, rows: np.ndarray) -> None:
         rows = np.sort(rows)
         for first, table in self._tables:
             own = rows[slice(*np.searchsorted(rows, [first, first + len(table)]))] - first
+            if not len(own):
+                continue
             starts = table.ctypes.data + own * table.strides[0]
             pages, ends = starts - starts % mmap.PAGESIZE, starts + table[:1].nbytes
             pages, last = np.unique(pages[::-1], return_index=True)

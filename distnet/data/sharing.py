@@ -1,104 +1,134 @@
 """One copy of a data set for each node."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import io
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.arrays import numeric
 from ..distributed.job import resolve
 from ..distributed.memory import shared_bytes
+from .sources import is_store
 
-_COPY_BYTES = 1 << 24
+_COPY_BYTES, _ALIGNMENT = 1 << 24, 64
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(NamedTuple):
+    """Where an array lies in the shared bytes."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     start: int
+    strides: tuple[int, ...] | None = None
 
-    @property
-    def stop(self) -> int:
-        return self.start + int(np.prod(self.shape)) * self.dtype.itemsize
-
-
-def _map_nested(function: Callable[[Any], Any], value: Any) -> Any:
-    if hasattr(value, "keys") and not hasattr(value, "shape"):
-        return {key: _map_nested(function, value[key]) for key in value}
-    if isinstance(value, tuple) or (isinstance(value, list) and any(hasattr(item, "shape") for item in value)):
-        return (tuple if isinstance(value, tuple) else list)(_map_nested(function, item) for item in value)
-    return function(value)
+    def view(self, memory: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, self.dtype, memory, self.start, self.strides)
 
 
-def _read_only(array: Any) -> Any:
-    if isinstance(array, np.ndarray):
-        array = array.view()
-        array.flags.writeable = False
-    return array
+class _Splitter(pickle.Pickler):
+    """Pickles any structure but for its arrays, which it lists."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.arrays: list[np.ndarray] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        is_file = is_store(value) and hasattr(value, "chunks")
+        if not (type(value) in (np.ndarray, np.memmap) or is_file) or value.dtype.hasobject:
+            return None
+        self.arrays.append(np.asarray(value))
+        return len(self.arrays) - 1
+
+    def reducer_override(self, value: Any) -> Any:
+        is_open_file = isinstance(value, Mapping) and not isinstance(value, dict)  # of .npz or HDF5
+        return (dict, (list(value.items()),)) if is_open_file else NotImplemented
 
 
-def _as_array(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value
-    return numeric(value, "what load() returned") if getattr(value, "shape", None) else value
+def _split(value: Any) -> tuple[bytes, list[np.ndarray]]:
+    splitter = _Splitter(outline := io.BytesIO())
+    try:
+        splitter.dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise TypeError(f"load() must return arrays, and values that can be pickled: {error}") from error
+    return outline.getvalue(), splitter.arrays
+
+
+def _join(outline: bytes, arrays: list[np.ndarray]) -> Any:
+    views = [array.view() for array in arrays]
+    for view in views:
+        view.flags.writeable = False
+
+    class Joiner(pickle.Unpickler):
+        def persistent_load(self, index: int) -> np.ndarray:
+            return views[index]
+
+    return Joiner(io.BytesIO(outline)).load()
 
 
 def shared(load: Callable[[], Any], *, comm: Any = None) -> Any:
     """Call `load()` once on each node, and give every rank there read-only views of its arrays.
 
-    It may return an array, or tuples, lists and dicts of arrays. Other values are copied.
+    They may be inside tuples, dicts or any other objects that can be pickled. Other values are copied.
     """
+    if not callable(load):
+        raise TypeError("shared takes a function that loads the data, such as dn.shared(lambda: np.load(path))")
     communicator = resolve(comm)
-    node, arrays, size = communicator.node, [], 0
+    node, moves = communicator.node, list[tuple[_Place, np.ndarray]]()
     if communicator.size == 1:
-        return _map_nested(lambda value: _read_only(_as_array(value)), load())
+        return _join(*_split(load()))
 
-    def place(value: Any) -> Any:
-        nonlocal size
-        value = _as_array(value)
-        if not isinstance(value, np.ndarray) or value.dtype.hasobject:
-            return value
-        arrays.append((_Place(value.shape, value.dtype, size), value))
-        size = -(-arrays[-1][0].stop // 64) * 64
-        return arrays[-1][0]
+    def lay_out() -> tuple[bytes, list[_Place], int]:
+        outline, arrays = _split(load())
+        return outline, *_place(arrays, moves)
 
-    with communicator.operation("shared"):
-        outline = communicator.together(
-            lambda: node.run_alone(lambda: _map_nested(place, load())) if node.rank == 0 else None
-        )
-        outline, size = node.share((outline, size))
-        memory = shared_bytes(communicator, size, reserve=False)
-        is_shared = memory is not None
-        memory = np.empty(size, np.uint8) if memory is None else memory
-
-        def view(value: Any) -> Any:
-            is_array = isinstance(value, _Place)
-            return np.ndarray(value.shape, value.dtype, memory, value.start) if is_array else value
-
-        node.run_alone(lambda: _move(arrays, view))
-        if not is_shared:
+    with communicator.operation("shared"), communicator.waiting_patiently():
+        plan = communicator.together(lambda: node.run_alone(lay_out) if node.rank == 0 else None)
+        outline, places, size = node.share(plan)
+        common = shared_bytes(communicator, size, reserve=False)
+        memory = np.empty(size, np.uint8) if common is None else common
+        node.run_alone(lambda: _move(moves, memory))
+        if common is None:
+            if communicator.rank == 0:
+                print("distnet: these ranks cannot share memory, so each holds its own copy", file=sys.stderr)
             node.broadcast_in_place(memory)
         communicator.sync()
-        return _map_nested(lambda value: _read_only(view(value)), outline)
+        return _join(outline, [place.view(memory) for place in places])
 
 
-def _unreshaped(array: np.ndarray) -> np.ndarray:
-    """The array that owns the memory, where this one only gives it another shape, as `np.load` does."""
-    base = array.base
-    if not (isinstance(base, np.ndarray) and array.flags.c_contiguous and base.flags.c_contiguous):
-        return array
-    return base if (base.size, base.dtype) == (array.size, array.dtype) else array
+def _owner(array: np.ndarray) -> np.ndarray:
+    """The array whose memory this one views, unless copying would put its rows in better order."""
+    base: Any = array
+    while getattr(base, "base", None) is not None:
+        base = base.base
+    is_plain = type(base) is np.ndarray and base.flags.c_contiguous and not base.dtype.hasobject
+    return base if is_plain and array.size and array.ndim and array[:1].flags.c_contiguous else array
 
 
-def _move(arrays: list[tuple[_Place, np.ndarray]], view: Callable[[_Place], np.ndarray]) -> None:
+def _place(arrays: list[np.ndarray], moves: list[tuple[_Place, np.ndarray]]) -> tuple[list[_Place], int]:
+    """Each array's place, and the bytes for all. Slices and windows that cover one array stay views of it."""
+    owners, covered = [_owner(array) for array in arrays], Counter[int]()
+    for array, owner in zip(arrays, owners, strict=True):
+        covered[id(owner)] += array.nbytes
+    places, starts, size = [], dict[int, int](), 0
+    for array, owner in zip(arrays, owners, strict=True):
+        moved = owner if covered[id(owner)] >= 0.9 * owner.nbytes else array
+        if id(moved) not in starts:
+            starts[id(moved)] = size
+            moves.append((_Place(moved.shape, moved.dtype, size), moved))
+            size += -(-moved.nbytes // _ALIGNMENT) * _ALIGNMENT
+        start = starts[id(moved)] + array.ctypes.data - moved.ctypes.data
+        places.append(_Place(array.shape, array.dtype, start, None if moved is array else array.strides))
+    return places, size
+
+
+def _move(moves: list[tuple[_Place, np.ndarray]], memory: np.ndarray) -> None:
     """Copy each array from its end, giving back its memory on the way where nothing else refers to it."""
-    while arrays:
-        place, array = arrays.pop()
-        target = view(place)
-        array = _unreshaped(array)
-        target = target.reshape(array.shape)
+    while moves:
+        place, array = moves.pop()
+        target = place.view(memory)
         if array.ndim and array.flags.c_contiguous and array.flags.owndata:
             step = max(1, _COPY_BYTES // max(1, array[:1].nbytes))
             try:

@@ -14,6 +14,10 @@ from ..kernels.runtime.workspace import aligned_zeros
 from .communicator import Communicator
 
 
+class NodeMapping(mmap.mmap):
+    """Unlike the map of a file, it never waits for a disk."""
+
+
 def _create(size: int, name: str, reserve: bool) -> int:
     descriptor = os.memfd_create(name)
     try:
@@ -45,7 +49,7 @@ def shared_bytes(communicator: Communicator, size: int, reserve: bool = True) ->
     try:
         if where := node.share(where):
             descriptor = descriptor if descriptor is not None else _open(*where)
-            memory = np.frombuffer(mmap.mmap(descriptor, max(1, size)), np.uint8)[:size]
+            memory = np.frombuffer(NodeMapping(descriptor, max(1, size)), np.uint8)[:size]
     except OSError:
         pass
     failures = np.array([node.size > 1 and memory is None], np.int64)
