@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .core.arguments import whole_number
+from .core.arguments import instance, whole_number
 from .core.arrays import Batch, map_batch, members
 from .core.context import Context
 from .core.function import ParametricFunction
@@ -32,6 +32,7 @@ class Table(str):
 
 def summary(model: ParametricFunction, input_shape: Any) -> str:
     """Print each layer's output shape and parameter count, once for a job, and return that text."""
+    instance("model", model, ParametricFunction, "dn.Sequential(...)")
     table, launch = Table(_tabulate(model, input_shape)), detect()
     if not (launch and launch.rank):
         print(table)

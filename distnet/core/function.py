@@ -14,6 +14,7 @@ from . import inference
 from .arguments import float_type, whole_number
 from .arrays import Batch, as_input, like_batch, map_batch, members
 from .context import Backward, Context
+from .conversion import convert
 from .errors import ShapeError
 from .tree import NamedArrays, Structure, matching, owned_arrays, walk
 
@@ -107,7 +108,7 @@ class ParametricFunction:
         if len(built_in) > 1:
             raise ValueError("the model mixes float32 and float64 layers; call model.astype(...) on the whole")
         own = (array.dtype for function in functions for array in function.own_parameters.values())
-        return built_in.pop() if built_in else next(own, self._dtype)
+        return built_in.pop() if built_in else next(own, max(function._dtype for function in functions))
 
     def __call__(self, *inputs: Any) -> Any:
         """On `dn.Input()` or other layers' results, add a step to a graph. On data, `output`."""
@@ -174,6 +175,7 @@ class ParametricFunction:
                 raise KeyError(f"there is no parameter {name!r}; the names are {', '.join(parameters)}")
             if np.ndim(step) and np.shape(step) != parameters[name].shape:
                 raise ShapeError(f"{name!r} has shape {parameters[name].shape}, but its step has {np.shape(step)}")
+        self.note_training()
         for name in steps.keys() & self.own_parameters.keys():
             self.own_parameters[name] -= steps[name]
         for child_name, child in self.children().items():
@@ -187,7 +189,19 @@ class ParametricFunction:
         return None
 
     def draw(self, random: np.random.Generator) -> None:
-        """Set this function's own parameters to starting values, in place. `initialize` calls it."""
+        """Set this function's own parameters to starting values, in place. `initialize` calls it.
+
+        Unless a layer writes its own, they are the values that it had before it was first trained.
+        """
+        for name, array in (self.own_parameters | self.own_buffers).items():
+            if array.flags.writeable:
+                array[...] = vars(self).get("_untrained", {}).get(name, array)
+
+    def note_training(self) -> None:
+        """Keep what the default `draw` returns to, so that no training leaks through `initialize`."""
+        if type(self).draw is ParametricFunction.draw and "_untrained" not in vars(self):
+            arrays = (self.own_parameters | self.own_buffers).items()
+            vars(self)["_untrained"] = {name: array.copy() for name, array in arrays if array.flags.writeable}
 
     def initialize(self, seed: int = 0) -> Self:
         """Redraw all weights from `seed`."""
@@ -206,13 +220,7 @@ class ParametricFunction:
 
     def astype(self, dtype: DTypeLike) -> Self:
         """Change to float32 or float64, in place. Attributes that hold the old arrays follow."""
-        dtype = float_type(dtype)
-        old = [array for array in (*self.parameters.values(), *self.buffers.values()) if array.dtype.kind == "f"]
-        new = {id(array): array.astype(dtype, copy=False) for array in old}
-        for _, function in walk(self):
-            _replace_arrays(vars(function), new)
-            vars(function)["_dtype"] = dtype
-        Structure.version += 1
+        convert(self, float_type(dtype))
         return self
 
     @property
@@ -237,21 +245,3 @@ class ParametricFunction:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
-
-
-def _replace_arrays(value: Any, new: dict[int, np.ndarray]) -> Any:
-    """Swap arrays, and views of them, wherever they stand in nested dicts, lists and tuples."""
-    if isinstance(value, np.ndarray):
-        base = value.base
-        if id(value) in new or id(base) not in new or not isinstance(base, np.ndarray):
-            return new.get(id(value), value)
-        size = new[id(base)].itemsize
-        offset = (value.ctypes.data - base.ctypes.data) // base.itemsize * size
-        strides = tuple(stride // base.itemsize * size for stride in value.strides)
-        return np.ndarray(value.shape, new[id(base)].dtype, new[id(base)], offset, strides)
-    if type(value) is tuple:
-        return tuple(_replace_arrays(item, new) for item in value)
-    if isinstance(value, dict | list):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = _replace_arrays(value[key], new)
-    return value

@@ -50,8 +50,10 @@ def owned_arrays(root: ParametricFunction, store: str) -> Iterator[tuple[str, Pa
 
 
 def matching(names: Iterable[str], pattern: str, purpose: str) -> list[str]:
-    names = list(names)
-    if found := [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]:
+    if not isinstance(pattern, str):
+        raise TypeError(f'{purpose} takes parameters\' names or globs, such as "0.*", not {pattern!r}')
+    names = names if isinstance(names, dict) else list(names)
+    if found := [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]:
         return found
     raise ValueError(f"{purpose}: {pattern!r} matches no parameter; the model has {', '.join(names) or 'none'}")
 

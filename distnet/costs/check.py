@@ -1,36 +1,42 @@
-"""Compare backpropagation with finite differences."""
+"""Compare backpropagation with finite differences.
 
-import copy
+Both run in float64: float32 leaves a difference quotient two or three digits, too few to tell right from wrong.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ..core.arguments import real_number
+from ..core.conversion import in_float64
+
 _STEP = 1e-6
 _NOISE = 1e-4  # times the cost: a gradient below this is compared absolutely
 
 
-def _in_float64(cost: Any) -> Any:
-    """float32 leaves a difference quotient two or three digits, too few to tell right from wrong."""
-    cost = copy.deepcopy(cost)
-    cost.estimator.astype(np.float64)
-    cost.scorer.astype(np.float64)
-    return cost
-
-
-def central_differences(cost: Any, x: Any, y: Any, sample_weight: Any, training: bool) -> dict[str, np.ndarray]:
-    dtype, precise, gradients = cost.estimator.dtype, _in_float64(cost), {}
-    for name, values in precise.estimator.parameters.items():
-        gradients[name] = np.zeros(values.shape, dtype)
-        for index in np.ndindex(values.shape):
-            centre = values[index]
-            step, costs = _STEP * max(1, abs(centre)), []
-            for moved in (centre + step, centre - step):
-                values[index] = moved
-                costs.append(precise.value(x, y, sample_weight=sample_weight, training=training))
+def _slopes(values: np.ndarray, cost: Callable[[], float]) -> np.ndarray:
+    """The cost's slope to the left of each value, and to its right."""
+    slopes, level = np.zeros((2, *values.shape)), cost()
+    for index in np.ndindex(values.shape):
+        centre = values[index]
+        try:
+            for side, sign in enumerate((-1, 1)):
+                values[index] = centre + sign * _STEP * max(1.0, abs(float(centre)))
+                slopes[side, *index] = (cost() - level) / (values[index] - centre)
+        finally:
             values[index] = centre
-            gradients[name][index] = (costs[0] - costs[1]) / (2 * step)
-    return gradients
+    return slopes
+
+
+def central_differences(cost: Any, x: Any, y: Any, **settings: Any) -> dict[str, np.ndarray]:
+    dtype = cost.estimator.dtype
+    with in_float64(cost.estimator):
+        return {
+            name: np.asarray(_slopes(values, lambda: cost.value(x, y, **settings)).mean(0), dtype)
+            for name, values in cost.estimator.parameters.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -62,16 +68,19 @@ class GradientCheck:
 def check_gradients(
     cost: Any, x: Any, y: Any, *, sample_weight: Any = None, training: bool = True, tolerance: float = 1e-4
 ) -> GradientCheck:
-    """Check `cost.gradients` on a float64 copy of the model. Each value costs two passes, so keep it small."""
-    precise = _in_float64(cost)
-    if not precise.estimator.parameters:
+    """Check `cost.gradients`, leaving the model as it was. Each value costs two passes, so keep it small.
+
+    At a kink, such as a ReLU whose input is exactly 0, any slope between the left and the right one is right.
+    """
+    tolerance, model = real_number("tolerance", tolerance, above=0), cost.estimator
+    if not model.parameters:
         raise ValueError("the model has no parameters to check; put a dn.Dense before the layer")
-    settings = {"sample_weight": sample_weight, "training": training}
-    found, expected = precise.gradients(x, y, **settings), precise.numerical_gradients(x, y, **settings)
-    floor = _NOISE * abs(precise.value(x, y, **settings)) + np.finfo(np.float64).tiny
-
-    def error(name: str) -> float:
-        size = max(abs(found[name]).max(initial=floor), abs(expected[name]).max(initial=floor))
-        return float(np.nan_to_num(abs(found[name] - expected[name]).max(initial=0) / size, nan=np.inf))
-
-    return GradientCheck({name: error(name) for name in found}, tolerance)
+    settings, errors = {"sample_weight": sample_weight, "training": training}, {}
+    with in_float64(model):
+        floor = _NOISE * abs(cost.value(x, y, **settings)) + np.finfo(np.float64).tiny
+        for name, found in cost.gradients(x, y, **settings).items():
+            slopes = _slopes(model.parameters[name], lambda: cost.value(x, y, **settings))
+            expected = np.clip(found, slopes.min(0), slopes.max(0))
+            size = np.abs([found, expected]).max(initial=floor)
+            errors[name] = float(np.nan_to_num(abs(found - expected).max(initial=0) / size, nan=np.inf))
+    return GradientCheck(errors, tolerance)

@@ -21,7 +21,7 @@ from ..kernels.vectors import where
 from ..optimizers.optimizer import Optimizer
 from ..optimizers.updater import Piece, Updater
 from .check import central_differences
-from .cross_entropy import Classification
+from .cross_entropy import Classification, CrossEntropy
 from .loss import Loss, Shape, batched
 from .regularizers import Regularizer
 
@@ -57,12 +57,13 @@ class Cost:
 
         # `scorer` is what training runs: the estimator, less a final layer that the loss does itself.
         self.scorer: ParametricFunction = estimator
-        self.estimates_probabilities = False
+        self.estimates_probabilities = self.assumes_logits = False
         if isinstance(loss, Classification):
             from_logits = loss.from_logits if from_logits is None else flag("from_logits", from_logits)
             shorter = None if from_logits else estimator.without_final(loss.normalization)
             self.scorer = estimator if shorter is None else shorter
             self.estimates_probabilities = shorter is not None or from_logits is False
+            self.assumes_logits = shorter is None and from_logits is None
 
     @property
     def scores_probabilities(self) -> bool:
@@ -85,6 +86,18 @@ class Cost:
         self.loss.check_targets(target.reshape(self.loss.target_shape(estimate, target.shape)), estimate)
         if weights is not None and not (np.isfinite(weights) & (weights >= 0)).all():
             raise ValueError("sample_weight must be finite and not negative")
+
+    def check_scores(self, scores: Batch) -> None:
+        """Raise if a softmax hides in the model, as in a layer of the user's, where the loss would repeat it."""
+        if self.assumes_logits and isinstance(self.loss, CrossEntropy) and not isinstance(scores, tuple):
+            # Zeros and other round numbers can be logits that sum to 1 by design.
+            is_distribution = (scores > 0).all() and (abs(scores.sum(-1) - 1) < 4 * np.finfo(scores.dtype).eps).all()
+            if scores.ndim > 1 and scores.shape[-1] > 1 and is_distribution and (scores.round(4) != scores).any():
+                raise ValueError(
+                    "the model's outputs are probabilities, but its last layer is not dn.Softmax, so CrossEntropy "
+                    "would apply softmax twice; leave that step out, or pass from_logits=False to Cost "
+                    "(from_logits=True if they are logits after all)"
+                )
 
     def measure(
         self,
@@ -117,10 +130,11 @@ class Cost:
         """The cost of one whole batch, and its gradient by the estimate."""
         target, rows, sums = numeric(target, "y"), row_count(estimate), np.zeros(2)
         weights = None if sample_weight is None else numeric(sample_weight, "sample_weight")
-        if rows == 0 or any(len(array) != rows for array in (target, weights) if array is not None):
-            raise ValueError(
-                f"the batch needs equal numbers of rows, and at least one: there are {rows} and {len(target)} targets"
-            )
+        if rows == 0:
+            raise ValueError("the batch is empty; at least one row is needed")
+        for name, array in (("y", target), ("sample_weight", weights)):
+            if array is not None and len(array) != rows:
+                raise ShapeError(f"the batch has {rows} rows, but {name} has {len(array)}; they must match")
         self.check_targets(shape_of(estimate), target, weights)
         target = np.require(target, self.loss.target_type(target.dtype, estimate.dtype), ("C", "A"))
         with unrecorded():
@@ -167,8 +181,8 @@ class Cost:
     def numerical_gradients(
         self, x: Any, y: Any, *, sample_weight: Any = None, training: bool = False
     ) -> dict[str, np.ndarray]:
-        """The same as `gradients`, by moving each value of each parameter in turn, in a float64 copy."""
-        return central_differences(self, x, y, sample_weight, training)
+        """The same as `gradients`, by moving each value of each parameter in turn, in float64."""
+        return central_differences(self, x, y, sample_weight=sample_weight, training=training)
 
     def value(self, x: Any, y: Any, *, sample_weight: Any = None, training: bool = False) -> float:
         """The cost that `gradients` differentiates."""

@@ -1,7 +1,7 @@
 """The losses for classification. They work on logits, so no probability is ever rounded to 0 or 1."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,11 +32,13 @@ class Classification(BuiltInLoss):
         self.from_logits = None if from_logits is None else flag("from_logits", from_logits)
         self.class_weights = None
         if class_weights is not None:
-            if isinstance(class_weights, Mapping):
+            if isinstance(class_weights, Mapping) or not isinstance(class_weights, Iterable):
                 raise TypeError("class_weights is a list with one weight for each class, in the order of the labels")
             self.class_weights = tuple(real_number("each class weight", weight, least=0) for weight in class_weights)
             if not any(self.class_weights):
                 raise ValueError("class_weights must have a weight above 0")
+            if self.normalization == "sigmoid":
+                self._weights_for(2)
 
     def _weights_for(self, classes: int) -> tuple[float, ...]:
         if self.class_weights and len(self.class_weights) != classes:
@@ -68,7 +70,8 @@ class Classification(BuiltInLoss):
 
 
 def _negative_log(probabilities: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    floored = np.maximum(probabilities, np.finfo(probabilities.dtype).tiny)
+    limits = np.finfo(probabilities.dtype)
+    floored = np.clip(probabilities, limits.tiny / limits.eps, 1)  # leaves room for a weight in the gradient
     return -weights * np.log(floored), -weights / floored
 
 

@@ -79,11 +79,15 @@ class TopKAccuracy(Metric):
         self.k = whole_number("k", k)
         self.name = f"top_{k}_accuracy"
 
+    def start(self, loss: Loss, target: np.ndarray) -> None:
+        if isinstance(loss, BinaryCrossEntropy):
+            raise ValueError(f"{self.name} ranks classes that exclude each other; with BinaryCrossEntropy use accuracy")
+
     def sums(self, prediction: np.ndarray, target: np.ndarray) -> Any:
         labels = _labels(prediction, target).astype(np.int64)[..., None]
         own = np.take_along_axis(prediction, labels, -1)
         ahead = (prediction > own) | ((prediction == own) & (np.arange(prediction.shape[-1]) < labels))
-        return np.count_nonzero(ahead.sum(-1) < self.k), labels.size
+        return np.count_nonzero((ahead.sum(-1) < self.k) & ~np.isnan(own[..., 0])), labels.size
 
 
 def _errors(prediction: np.ndarray, target: np.ndarray) -> np.ndarray:

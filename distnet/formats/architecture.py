@@ -1,5 +1,6 @@
 """A model's structure as JSON: a list of layers, each after those that it holds."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from ..core.layer import Layer
 from ..core.tree import walk
 from ..kernels.runtime.workspace import aligned_zeros
 
-DEEPEST_NESTING, MOST_LAYER_USES, LARGEST_PLAIN_SIZE = 64, 100_000, 1 << 16
+DEEPEST_NESTING, MOST_LAYER_USES, LARGEST_PLAIN_SIZE, LONGEST_NAME = 64, 100_000, 1 << 16, 32
 
 
 class OwnLayerError(ValueError):
@@ -38,11 +39,14 @@ def describe(model: ParametricFunction) -> dict[str, Any]:
 def _largest_number(value: Any) -> int:
     if isinstance(value, dict | list):
         return max(map(_largest_number, value.values() if isinstance(value, dict) else value), default=0)
+    if isinstance(value, str) and len(value) > LONGEST_NAME:
+        raise ValueError(f"it has a name of {len(value)} characters, and the limit is {LONGEST_NAME}")
     return abs(value) if isinstance(value, int) else 0
 
 
 def _build_layers(entries: list[dict[str, Any]], values_in_file: int) -> ParametricFunction:
     built: list[tuple[ParametricFunction, int, int]] = []  # with its depth, and the layers one pass runs
+    declared = 0
     if len(entries) > MOST_LAYER_USES:
         raise ValueError(f"it lists {len(entries)} layers, and the limit is {MOST_LAYER_USES}")
     for entry in entries:
@@ -59,9 +63,11 @@ def _build_layers(entries: list[dict[str, Any]], values_in_file: int) -> Paramet
         depth, uses = 1 + max((part[1] for part in parts), default=0), 1 + sum(part[2] for part in parts)
         if depth > DEEPEST_NESTING or uses > MOST_LAYER_USES:
             raise ValueError(f"it nests deeper than {DEEPEST_NESTING}, or runs more than {MOST_LAYER_USES} layers")
-        built.append(
-            (Layer.by_name[entry["type"]].from_settings(entry["settings"], [part[0] for part in parts]), depth, uses)
-        )
+        layer = Layer.by_name[entry["type"]].from_settings(entry["settings"], [part[0] for part in parts])
+        declared += sum(math.prod(shape) for shapes in layer.shapes().values() for shape in shapes.values())
+        if declared > values_in_file:
+            raise ValueError(f"its layers declare {declared} values or more, but it holds {values_in_file}")
+        built.append((layer, depth, uses))
     return built[-1][0]
 
 
@@ -82,4 +88,7 @@ def build(architecture: dict[str, Any], tensors: dict[str, np.ndarray]) -> Param
                 arrays[name][...] = found
     if unused:
         raise ValueError(f"no layer has a place for {', '.join(list(unused)[:5])}")
-    return model.freeze(*architecture["frozen"]) if architecture["frozen"] else model
+    frozen = set(architecture["frozen"])
+    if not frozen <= tensors.keys():
+        raise ValueError("it freezes a parameter that it does not hold")
+    return model.freeze(*frozen) if frozen else model

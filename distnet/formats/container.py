@@ -25,10 +25,12 @@ class NewerFormatError(FormatError):
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """On return the file is on disk. Until then the path holds what it held before."""
-    path = Path(os.path.realpath(path))
+    path = Path(os.path.realpath(os.path.expanduser(path)))
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a file")
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} is a device or a pipe, which saving would replace; give the name of a file")
     if not (path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content):
         temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
         try:

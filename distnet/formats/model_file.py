@@ -51,6 +51,7 @@ def load(path: str | os.PathLike[str], model: ParametricFunction | None = None) 
 
     Given `model`, as one with a layer of your own needs, copy the weights into it and return it.
     """
+    path = os.path.expanduser(path)
     content = CheckpointFolder(path).newest() if os.path.isdir(path) else container.read(path)
     if content is None:
         raise FileNotFoundError(f"the folder {path} holds no checkpoint")
@@ -66,4 +67,7 @@ def load(path: str | os.PathLike[str], model: ParametricFunction | None = None) 
             "build the model in your script and call dn.load(path, model)"
         ) from None
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, NotImplementedError) as error:
-        raise FormatError(f"{path} does not describe a model that can be built: {error}") from None
+        raise FormatError(
+            f"{path} does not describe a model that can be built: {error}. "
+            "To take its weights alone, build the model in your script and call dn.load(path, model)"
+        ) from None

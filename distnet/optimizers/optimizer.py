@@ -10,10 +10,10 @@ import numpy as np
 from ..core.arguments import real_number
 from ..core.function import ParametricFunction
 from ..core.settings import describe, public_settings
-from ..core.tree import owned_arrays
+from ..core.tree import owned_arrays, walk
 from ..kernels.elementwise import Operand
 from ..kernels.runtime.workspace import aligned_zeros
-from .schedules import Schedule
+from .schedules import Schedule, is_schedule
 
 _COUNTS = ("step", "epoch", "position")
 
@@ -38,7 +38,7 @@ class Optimizer:
 
     def __init__(self, learning_rate: float | Schedule = 0.001, *, clip_norm: float | None = None) -> None:
         self.learning_rate = (
-            learning_rate if callable(learning_rate) else real_number("learning_rate", learning_rate, above=0)
+            learning_rate if is_schedule(learning_rate) else real_number("learning_rate", learning_rate, above=0)
         )
         self.clip_norm = None if clip_norm is None else real_number("clip_norm", clip_norm, above=0)
 
@@ -51,14 +51,14 @@ class Optimizer:
         """The rate of the next step. Setting a number rescales the rest of a schedule to match."""
         if self._schedule is None:
             return self._rate
-        rate = self._rate * self._schedule(self.step)
-        if not 0 <= rate < math.inf:
+        rate = self._schedule(self.step)
+        if rate is None or not 0 <= rate < math.inf:
             raise ValueError(f"the schedule gave a learning rate of {rate} at step {self.step}")
-        return rate
+        return self._rate * float(rate)
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
-        if callable(rate):
+        if is_schedule(rate):
             self._rate, self._schedule = 1.0, rate
             return
         rate = real_number("learning_rate", rate, least=0, most=1e30)
@@ -89,6 +89,8 @@ class Optimizer:
                 "this optimizer's state is split over the ranks; call close() on its Trainer on every rank"
             )
         self._owners = owners
+        for _, function in walk(model):
+            function.note_training()
 
     def state_of(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, np.ndarray]:
         arrays = self.state.setdefault(name, {})

@@ -2,19 +2,26 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, TypeGuard
 
 from ..core.arguments import real_number, whole_number
+from ..core.function import ParametricFunction
 from ..core.settings import describe
 
 Schedule = Callable[[int], float]
+
+
+def is_schedule(rate: Any) -> TypeGuard[Schedule]:
+    """A model or a class can be called too, but is a mistake."""
+    return callable(rate) and not isinstance(rate, type | ParametricFunction)
 
 
 class Warmup:
     """Rise in a straight line over `steps` steps, then follow `rate`: a number, or a schedule from its start."""
 
     def __init__(self, rate: float | Schedule, steps: int) -> None:
-        self._after = rate if callable(rate) else None
-        self.rate = describe(rate) if callable(rate) else real_number("rate", rate, above=0)
+        self._after = rate if is_schedule(rate) else None
+        self.rate = describe(rate) if is_schedule(rate) else real_number("rate", rate, above=0)
         self.steps = whole_number("steps", steps)
 
     def __call__(self, step: int) -> float:

@@ -29,7 +29,7 @@ class _Monitor(Callback):
         if not isinstance(monitor, str):
             raise TypeError(f'monitor must be the name of a figure, such as "val_loss", not {monitor!r}')
         self.monitor, self.min_delta = monitor, real_number("min_delta", min_delta, least=0)
-        known = {"max": ("accuracy", "r2"), "min": ("loss", "mae", "rmse")}
+        known = {"max": ("accuracy", "r2"), "min": ("loss", "mae", "mse", "error")}
         mode = mode or next((best for best, endings in known.items() if monitor.endswith(endings)), None)
         self.mode = choice(f"mode, which says whether {monitor} should fall or rise,", mode, known)
 
@@ -37,12 +37,15 @@ class _Monitor(Callback):
     def _key(self) -> str:
         return f"{type(self).__name__} {self.monitor}"
 
+    def on_start(self, state: State) -> None:
+        if self.monitor not in state.figures:
+            raise ValueError(
+                f"{type(self).__name__} monitors {self.monitor!r}, but this run's figures are "
+                f"{', '.join(state.figures)}; name one of them, or pass validation_data and metrics"
+            )
+
     def _observe(self, state: State) -> dict[str, Any]:
         """The best value so far, its epoch, and the validations `since`."""
-        if self.monitor not in state.metrics:
-            raise ValueError(
-                f"{self._key}: the figures are {', '.join(state.metrics)}; pass validation_data or metrics"
-            )
         record = state.memory.setdefault(self._key, {"best": None, "epoch": None, "since": 0})
         value, sign = float(state.metrics[self.monitor]), 1 if self.mode == "max" else -1
         if math.isfinite(value) and (record["best"] is None or sign * (value - record["best"]) > self.min_delta):
@@ -50,6 +53,18 @@ class _Monitor(Callback):
         else:
             record["since"] += 1
         return record
+
+
+class _LastingMonitor(_Monitor):
+    """Calls of `fit` with one optimizer are one run, so the best so far outlasts each call."""
+
+    _run: tuple[object, dict[str, Any]] | None = None
+
+    def _observe(self, state: State) -> dict[str, Any]:
+        if self._run and self._run[0] is state.optimizer:
+            state.memory.setdefault(self._key, self._run[1])
+        self._run = state.optimizer, super()._observe(state)
+        return self._run[1]
 
 
 class EarlyStopping(_Monitor):
@@ -79,7 +94,7 @@ class EarlyStopping(_Monitor):
             set_arrays(state.model, state.snapshots[self._key])
 
 
-class ReduceOnPlateau(_Monitor):
+class ReduceOnPlateau(_LastingMonitor):
     """Multiply the learning rate by `factor` after each `patience` validations without a new best."""
 
     def __init__(
@@ -104,7 +119,7 @@ class ReduceOnPlateau(_Monitor):
             state.optimizer.learning_rate = min(rate, max(self.min_rate, rate * self.factor))
 
 
-class SaveBest(_Monitor):
+class SaveBest(_LastingMonitor):
     """Save the model to `path` at each new best."""
 
     def __init__(self, path: str | os.PathLike[str], monitor: str = "val_loss", *, mode: str | None = None) -> None:

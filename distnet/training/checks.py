@@ -6,7 +6,10 @@ import numpy as np
 
 from ..core import inference
 from ..core.arrays import Batch, shape_of
+from ..core.tree import walk
 from ..costs.cost import Cost
+from ..costs.cross_entropy import Classification
+from ..costs.metrics import AnyMetric, Metric
 from ..data.dataset import Dataset
 from ..data.feed import Part
 
@@ -16,9 +19,9 @@ _BLOCK_VALUES = 1 << 20
 def estimate_shape(cost: Cost, x: Batch) -> Any:
     """Run one row through the model, which raises if it does not fit."""
     runner = inference.acquire(cost.scorer)
-    shape = shape_of(runner.run(cost.scorer, x))
+    cost.check_scores(scores := runner.run(cost.scorer, x))
     inference.release(cost.scorer, runner)
-    return shape
+    return shape_of(scores)
 
 
 def check_data(cost: Cost, dataset: Dataset, first_row: Any = None) -> None:
@@ -34,6 +37,33 @@ def check_data(cost: Cost, dataset: Dataset, first_row: Any = None) -> None:
                 y if first_row or all_y is None else all_y[block],
                 None if all_weights is None else all_weights[block],
             )
+        if not first_row:
+            _check_ids(cost, dataset)
+
+
+def _check_ids(cost: Cost, dataset: Dataset) -> None:
+    """Run each column's extremes through a model that looks ids up, which raises if it has no such id."""
+    functions = [function for _, function in walk(cost.scorer)]
+    looks_up = any(getattr(function, "takes_ids", False) and function.own_parameters for function in functions)
+    if looks_up and all(function.is_built_in for function in functions):
+        for extreme in (np.min, np.max):
+            pairs = zip(dataset.in_memory(), dataset.first_row, strict=True)
+            row = [
+                first if whole is None or not first.size else extreme(whole, 0, keepdims=True) for whole, first in pairs
+            ]
+            cost.scorer.output(dataset.unpack(row)[0])
+
+
+def check_metrics(cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric]) -> None:
+    """Try each `Metric` on one row, so that one which does not suit the data fails now and not after an epoch."""
+    x, y, _ = dataset.unpack(dataset.first_row)
+    prediction = cost.estimator.output(x)
+    if isinstance(cost.loss, Classification) and not cost.estimates_probabilities:
+        prediction = cost.loss.probabilities(prediction)
+    for metric in metrics.values():
+        if isinstance(metric, Metric):
+            metric.start(cost.loss, y)
+            metric.sums(prediction, y.reshape(cost.loss.target_shape(prediction.shape, y.shape)))
 
 
 def first_non_finite(dataset: Dataset, arrays: Any, numbers: Any, dtype: np.dtype) -> str | None:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 import distnet as dn
 
+torch.set_num_threads(1)  # its threads spin, which is very slow beside other work
 TOLERANCE = {np.dtype(np.float32): 2e-5, np.dtype(np.float64): 1e-11}
 
 
