@@ -1,4 +1,4 @@
-import os
+import io
 from pathlib import Path
 
 import hypothesis
@@ -16,8 +16,10 @@ def pytest_configure(config):
     if config.getoption("--with-mpi"):
         import distnet as dn
 
-        if dn.world().rank:  # one report is enough, and a failure on any rank is shown below
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        # One short report is enough: a failure on any rank is shown by `_end_all_ranks`.
+        config.option.no_summary = True
+        if dn.world().rank:
+            config.get_terminal_writer()._file = io.StringIO()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -29,7 +29,8 @@ finally:
 
 
 def library() -> str:
-    return " ".join(MPI.Get_library_version().partition("\n")[0].partition(",")[0].split()).strip("\0")
+    name, version = MPI.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
 
 
 def _mismatch(launch: launcher.Launch, finding: str) -> LaunchError:

@@ -7,10 +7,12 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # so that scripts can import `support`
 # Open MPI refuses root and more ranks than cores unless told; other launchers ignore these.
 _OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -47,7 +49,7 @@ class Job:
             self.process = subprocess.Popen(
                 [*map(str, prefix), *launcher, sys.executable, str(script), *map(str, arguments)],
                 cwd=folder,
-                env=os.environ | _OPEN_MPI | {"PYTHONPATH": str(ROOT)} | (env or {}),
+                env=os.environ | _OPEN_MPI | {"PYTHONPATH": PYTHONPATH} | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -57,6 +59,15 @@ class Job:
     @property
     def output(self):
         return self._log.read_text(errors="replace")
+
+    def wait_for(self, text, count=1, timeout=120):
+        """Return once the job has printed `text` that often."""
+        deadline = time.monotonic() + timeout
+        while self.output.count(text) < count:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.end()
+                assert self.output.count(text) >= count, f"the job never printed {text!r}:\n{self.output}"
+            time.sleep(0.005)
 
     def wait(self, timeout=120):
         try:
@@ -79,3 +90,11 @@ def run(script, ranks, folder, *arguments, timeout=120, check=True, **settings):
     result = Job(script, ranks, folder, *arguments, **settings).wait(timeout)
     assert not check or result.status == 0, result.output
     return result
+
+
+def run_side_by_side(request, work):
+    """For a module's fixture: a future of `work(name)` for each selected test with a `name`. Such jobs mostly wait."""
+    items = (item for item in request.session.items if item.module is request.module and hasattr(item, "callspec"))
+    names = dict.fromkeys(item.callspec.params["name"] for item in items if "name" in item.callspec.params)
+    with ThreadPoolExecutor(4) as pool:
+        yield {name: pool.submit(work, name) for name in names}

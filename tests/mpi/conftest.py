@@ -1,0 +1,16 @@
+import errno
+import os
+
+import pytest
+
+
+@pytest.fixture(params=["shared memory", "allreduce", "fallback"])
+def strategy(request, monkeypatch):
+    """The value for `strategy=`. For the fallback, the system refuses to give shared memory."""
+
+    def refuse(*_arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if request.param == "fallback":
+        monkeypatch.setattr(os, "memfd_create", refuse)
+    return "allreduce" if request.param == "allreduce" else "auto"
