@@ -149,6 +149,10 @@ class Communicator:
         """
         return lambda: True
 
+    def start_swap(self, sent: dict[int, np.ndarray], received: dict[int, np.ndarray], tag: int) -> Callable[[], bool]:
+        """Begin to send and receive contiguous arrays, by rank. Swaps with different tags may start in any order."""
+        return lambda: True
+
     def progress(self) -> None:
         """Let sums that were started move on."""
 

@@ -65,6 +65,15 @@ class _Group(Communicator):
         requests = [self._comm.Iallreduce(MPI.IN_PLACE, piece, operation) for piece in _pieces(array)]
         return functools.partial(MPI.Request.Testall, requests)
 
+    def start_swap(self, sent: dict[int, np.ndarray], received: dict[int, np.ndarray], tag: int) -> Callable[[], bool]:
+        requests = [
+            start(piece, rank, tag)
+            for start, arrays in ((self._comm.Irecv, received), (self._comm.Isend, sent))
+            for rank, array in arrays.items()
+            for piece in _pieces(array)
+        ]
+        return functools.partial(MPI.Request.Testall, requests)
+
     def progress(self) -> None:
         self._comm.Iprobe()
 
