@@ -134,10 +134,10 @@ class Context:
             self._densities.append((weakref.ref(array), density))
         return array
 
-    def skips_zeros(self, left: np.ndarray, rows: int, columns: int, runs: int = 1) -> bool:
-        """Whether `sparse_product` is the faster one for `left` as `rows` rows, and so many runs of columns."""
-        depth = left.size // max(1, rows)
-        return sparse.pays(self.density(left) * (2 if self.bfloat16 else 1), rows, depth, runs, columns, left.dtype)
+    def skips_zeros(self, left: np.ndarray, rows: int, columns: int, runs: int = 1, rival: float = 1) -> bool:
+        """Whether `sparse_product` takes under `rival` times the dense one's time, with `left` as `rows` rows."""
+        cost = sparse.cost(self.density(left), rows, left.size // max(1, rows), runs, columns, left.dtype)
+        return cost < rival * (precision.COST if self.bfloat16 else 1)
 
     def sum_over_ranks(self, array: np.ndarray) -> np.ndarray:
         if sum_in_place := self.sum_in_place:

@@ -16,6 +16,8 @@ from .runtime.tracing import Value, traced
 from .tile import PAIRS
 from .vectors import lanes, load, store, where
 
+COST = 0.55  # of a product, as a share of its time in float32
+
 
 def round_to_bfloat16(x: Value) -> Value:
     """The bits of a float32 whose upper half is the nearest bfloat16, ties to even."""

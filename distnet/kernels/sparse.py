@@ -177,15 +177,15 @@ def _slots(right: np.ndarray, out: np.ndarray, column_axes: int) -> np.ndarray:
     return np.stack([np.minimum(size, length - firsts % length), firsts, *places], axis=1)
 
 
-def pays(density: float, rows: int, depth: int, runs: int, run_length: int, dtype: np.dtype) -> bool:
-    """Whether skipping zeros beats the dense product, by a count of cycles for one row and block."""
+def cost(density: float, rows: int, depth: int, runs: int, run_length: int, dtype: np.dtype) -> float:
+    """The time as a share of the dense product's, from cycles measured for one row of one block."""
     if not IS_X86 or VECTOR_BYTES < 32 or density >= 1 or min(rows, depth, run_length) == 0:
-        return False
+        return math.inf
     vectors = runs * -(-run_length // lanes_of(dtype))
     panels, length = -(-vectors // _WIDEST), min(depth, _DEPTH)
-    per_panel = density * length * max(8, vectors / panels + 1) / 2 + 40
-    sparse = panels * per_panel + vectors * (2 * length / rows + 5 * length / depth) + 40
-    return sparse < 0.47 * length * runs * run_length / lanes_of(dtype)
+    multiplying = panels * (0.55 * density * length * max(8, vectors / panels + 1) + 25)
+    copying = vectors * length * (4 / rows + 5 / depth) + 30
+    return (multiplying + copying) / (0.55 * length * runs * run_length / lanes_of(dtype))
 
 
 def sparse_product(

@@ -1,20 +1,20 @@
 """Convolution, as matrix products that read their patches where they lie in the image."""
 
-import itertools
 import math
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..core.arguments import flag, whole_number, whole_numbers
 from ..core.context import Backward, Context
+from ..kernels import winograd
 from ..kernels.elementwise import assign
 from ..kernels.product import product
 from ..kernels.runtime.tape import empty
 from ..kernels.sparse import sparse_product
+from . import phases
 from .affine import Affine, as_rows
-from .windows import Margins, Windows, checked_padding, crop, pad
+from .windows import Margins, Windows, checked_padding, crop, pad, padded_shape
 
 
 class Convolution(Affine):
@@ -47,35 +47,17 @@ class Convolution(Affine):
         return *self.kernel_size, self.in_channels, self.out_channels
 
     def linear(self, x: np.ndarray, context: Context, **finish: Any) -> tuple[np.ndarray, Backward]:
-        parameter, operand = self.own_parameters["weight"], context.operand
-        weight, windows = context.value(parameter), Windows(self.kernel_size, self.stride, self.dilation)
+        parameter, windows = self.own_parameters["weight"], Windows(self.kernel_size, self.stride, self.dilation)
         margins = windows.margins(self.padding, x.shape[1:-1])
         if not windows.fit(x.shape[1:-1], margins):
             raise context.shape_error(self, f"inputs of at least {windows.span} with their padding", x)
-        padded, shape, is_first = pad(x, margins), x.shape, context.is_constant(x)
-
-        run = self.in_channels * (self.kernel_size[-1] if self.dilation[-1] == 1 else 1)  # contiguous in a patch
-        runs, patch_axes = weight[..., 0].size // run, self.axes + 1
-
-        def weight_gradient(gradient: np.ndarray, out: np.ndarray) -> None:
-            if context.skips_zeros(gradient, self.out_channels, run, runs):
-                sparse_product(as_rows(gradient).T, windows.of(padded), np.moveaxis(out, -1, 0), patch_axes)
-                return
-            patches = windows.of(operand(padded, 0))
-            by_tap = np.moveaxis(patches, range(1 + self.axes), range(-1 - self.axes, 0))
-            product(by_tap, operand(gradient, 0), out)
+        products, is_first = _Products(x, context.value(parameter), windows, margins, context), context.is_constant(x)
 
         def backward(gradient: np.ndarray) -> np.ndarray | None:
-            context.write_gradient(parameter, lambda out: weight_gradient(gradient, out))
-            if is_first:
-                return None
-            if not context.skips_zeros(gradient, len(as_rows(gradient)), run, runs):
-                return _input_gradient(gradient, weight, windows, margins, shape, context)
-            result, places = assign(empty(padded.shape, padded.dtype), 0.0), math.prod(gradient.shape[1:-1])
-            sparse_product(as_rows(gradient), np.moveaxis(weight, -1, 0), windows.of(result), patch_axes, places)
-            return crop(result, margins)
+            context.write_gradient(parameter, lambda out: products.weight_gradient(gradient, out))
+            return None if is_first else products.input_gradient(gradient)
 
-        return product(windows.of(operand(padded, -1)), operand(weight, -2), **finish), backward
+        return products.output(**finish), backward
 
 
 class Conv1D(Convolution):
@@ -92,56 +74,48 @@ class Conv2D(Convolution):
     input_axes = ("height", "width", "in_channels")
 
 
-@dataclass
-class _Phase:
-    """Along one axis, every stride-th input pixel: they all met the same taps of the kernel."""
+class _Products:
+    """A convolution's three products, each by the fastest way for its shapes: direct, Winograd's or sparse."""
 
-    pixels: slice
-    count: int
-    taps: range  # last tap first
-    first_output: int  # that the first pixel reached through the last tap; may lie outside
-    spacing: int  # between the outputs that one pixel reached
+    def __init__(self, x: np.ndarray, weight: np.ndarray, windows: Windows, margins: Margins, context: Context) -> None:
+        self._weight, self._windows, self._margins, self._context = weight, windows, margins, context
+        self._shape, self._padded_shape = x.shape, padded_shape(x.shape, margins)
+        self._output_shape = (len(x), *windows.places(self._padded_shape[1:-1]), weight.shape[-1])
+        is_plain_3x3 = windows == Windows((3, 3), (1, 1), (1, 1)) and not context.bfloat16
+        self._is_winograd = is_plain_3x3 and winograd.pays(self._output_shape, x.shape[-1])
+        self._x = x if self._is_winograd else pad(x, margins)
+        self._before = [before for before, _ in margins]
 
-    @property
-    def end(self) -> int:
-        return self.first_output + self.count + self.spacing * (len(self.taps) - 1)
+    def output(self, **finish: Any) -> np.ndarray:
+        out, operand = empty(self._output_shape, self._x.dtype), self._context.operand
+        if self._is_winograd:
+            return winograd.convolve(self._x, self._weight, self._before, out, **finish)
+        return product(self._windows.of(operand(self._x, -1)), operand(self._weight, -2), out, **finish)
 
+    def weight_gradient(self, gradient: np.ndarray, out: np.ndarray) -> None:
+        operand, axes = self._context.operand, gradient.ndim - 1
+        if self._skips_zeros(gradient, gradient.shape[-1]):
+            padded = pad(self._x, self._margins) if self._is_winograd else self._x
+            sparse_product(as_rows(gradient).T, self._windows.of(padded), np.moveaxis(out, -1, 0), axes)
+        elif self._is_winograd:
+            winograd.weight_gradient(self._x, gradient, self._before, out)
+        else:
+            by_tap = np.moveaxis(self._windows.of(operand(self._x, 0)), range(axes), range(-axes, 0))
+            product(by_tap, operand(gradient, 0), out)
 
-def _phases(length: int, size: int, stride: int, dilation: int, before: int) -> list[_Phase]:
-    common, phases = math.gcd(stride, dilation), []
-    for first in range(min(stride, length)):
-        last_tap = next((tap for tap in reversed(range(size)) if (first + before - tap * dilation) % stride == 0), -1)
-        taps = range(last_tap, -1, -(stride // common))
-        first_output = (first + before - last_tap * dilation) // stride
-        count = len(range(first, length, stride))
-        phases.append(_Phase(slice(first, None, stride), count, taps, first_output, dilation // common))
-    return phases
+    def input_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        weight, axes = self._weight, gradient.ndim - 1
+        if self._skips_zeros(gradient, len(as_rows(gradient))):
+            result, places = assign(empty(self._padded_shape, gradient.dtype), 0.0), math.prod(gradient.shape[1:-1])
+            sparse_product(as_rows(gradient), np.moveaxis(weight, -1, 0), self._windows.of(result), axes, places)
+            return crop(result, self._margins)
+        if self._is_winograd:
+            flipped, reach = weight[::-1, ::-1].swapaxes(2, 3), [2 - before for before in self._before]
+            return winograd.convolve(gradient, flipped, reach, empty(self._shape, gradient.dtype))
+        return phases.input_gradient(gradient, weight, self._windows, self._margins, self._shape, self._context)
 
-
-def _input_gradient(
-    gradient: np.ndarray,
-    weight: np.ndarray,
-    windows: Windows,
-    margins: Margins,
-    shape: tuple[int, ...],
-    context: Context,
-) -> np.ndarray:
-    """For each phase, an unstrided convolution of the output's gradient with the flipped kernel."""
-    geometry = zip(shape[1:-1], windows.size, windows.stride, windows.dilation, margins, strict=True)
-    axes = [_phases(*sizes, before) for *sizes, (before, _) in geometry]  # type: ignore[call-arg]
-    reach = tuple(
-        (max([0, *(-p.first_output for p in phases if p.taps)]), max([0, *(p.end - length for p in phases if p.taps)]))
-        for phases, length in zip(axes, gradient.shape[1:-1], strict=True)
-    )
-    source, kernel = context.operand(pad(gradient, reach), -1), context.operand(weight, -1).swapaxes(-1, -2)
-    result = empty(shape, gradient.dtype)
-    for phases in itertools.product(*axes):
-        target = result[(slice(None), *(phase.pixels for phase in phases))]
-        if not all(phase.taps for phase in phases):
-            assign(target, 0.0)
-            continue
-        flipped = kernel[tuple(slice(phase.taps.start, None, phase.taps.step) for phase in phases)]
-        reached = Windows(flipped.shape[:-2], (1,) * len(phases), tuple(phase.spacing for phase in phases))
-        start = tuple(phase.first_output + before for phase, (before, _) in zip(phases, reach, strict=True))
-        product(reached.of(source, target.shape[1:-1], start), flipped, target)
-    return result
+    def _skips_zeros(self, gradient: np.ndarray, rows: int) -> bool:
+        *window, channels, _ = self._weight.shape
+        run = channels * (window[-1] if self._windows.dilation[-1] == 1 else 1)  # of a patch, contiguous in memory
+        runs = math.prod(window) * channels // run
+        return self._context.skips_zeros(gradient, rows, run, runs, winograd.COST if self._is_winograd else 1)

@@ -32,7 +32,7 @@ class Dense(Affine):
         def weight_gradient(gradient: np.ndarray, out: np.ndarray) -> None:
             if context.skips_zeros(x, self.inputs, self.outputs):
                 sparse_product(as_rows(x).T, as_rows(gradient), out)
-            elif context.skips_zeros(gradient, self.outputs, self.inputs):
+            elif context.skips_zeros(gradient, self.outputs, self.inputs, rival=0.8):  # it writes transposed
                 sparse_product(as_rows(gradient).T, as_rows(x), out.T)
             else:
                 product(operand(as_rows(x), 0).T, operand(as_rows(gradient), 0), out)

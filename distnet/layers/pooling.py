@@ -46,7 +46,7 @@ class Pool(Layer):
             if overlaps or targets.size != result.size:
                 assign(result, 0.0)
             pooling.spread(targets, gradient, scale, winners, accumulate=overlaps)
-            winners_share = min(1, context.density(gradient) * 1.5) / math.prod(self.stride)
+            winners_share = context.density(gradient) / math.prod(self.stride)
             return context.thinned(crop(result, margins), winners_share if self.takes_largest else 1)
 
         return y, backward

@@ -42,10 +42,13 @@ class Windows:
     def fit(self, space: Sizes, margins: Margins) -> bool:
         return all(length + sum(pair) >= span for length, pair, span in zip(space, margins, self.span, strict=True))
 
+    def places(self, space: Sizes) -> Sizes:
+        axes = zip(space, self.span, self.stride, strict=True)
+        return tuple((length - span) // stride + 1 for length, span, stride in axes)
+
     def of(self, x: np.ndarray, places: Sizes | None = None, start: Sizes | None = None) -> np.ndarray:
         """A view `(batch, *places, *size, channels)` of contiguous `x`."""
-        axes = zip(x.shape[1:-1], self.span, self.stride, strict=True)
-        places = places or tuple((length - span) // stride + 1 for length, span, stride in axes)
+        places = places or self.places(x.shape[1:-1])
         pitch = [math.prod(x.shape[axis + 1 :]) * x.itemsize for axis in range(x.ndim)]
         moves = [
             byte * step for steps in (self.stride, self.dilation) for byte, step in zip(pitch[1:], steps, strict=False)

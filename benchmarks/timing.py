@@ -1,0 +1,36 @@
+"""Time calls of distnet and of a peer in turns, in one process."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from statistics import median
+
+from .running import PEER_ENVIRONMENT
+
+_TURNS, _TURN_SECONDS = 3, 0.03
+_SETTLE_SECONDS = 0.02  # for the other library's threads to stop spinning
+
+
+def restart_with_peer_environment() -> None:
+    """The allocator reads its settings when the process starts."""
+    if not PEER_ENVIRONMENT.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | PEER_ENVIRONMENT)
+
+
+def _one_turn(call: Callable[[], object]) -> float:
+    time.sleep(_SETTLE_SECONDS)
+    times, end = [], time.perf_counter() + _TURN_SECONDS
+    while (start := time.perf_counter()) < end:
+        call()
+        times.append(time.perf_counter() - start)
+    return median(times)
+
+
+def compare(own: Callable[[], object], peer: Callable[[], object]) -> str:
+    """distnet's time for a call, and how many times as fast that is as the peer's."""
+    own(), peer()
+    turns = [(_one_turn(own), _one_turn(peer)) for _ in range(_TURNS)]
+    own_seconds, peer_seconds = map(median, zip(*turns, strict=True))
+    shown = f"{own_seconds * 1e6:,.0f} µs" if own_seconds < 1e-2 else f"{own_seconds * 1e3:,.0f} ms"
+    return f"{shown}, {peer_seconds / own_seconds:.1f}x"
