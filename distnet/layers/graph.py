@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ..core.arguments import instance, whole_number
@@ -12,11 +12,12 @@ from ..core.context import Backward, Context
 from ..core.function import Node, ParametricFunction
 from ..core.layer import Layer
 from ..kernels.elementwise import add, apply
-from .activations import Activation
+from .activations import Activation, Identity
 from .affine import Affine
 from .convolution import Convolution
 from .merging import Add
 from .pooling import Pool
+from .shaping import Flatten, Reshape
 
 
 class Input(Node):
@@ -80,11 +81,18 @@ class Network(Layer):
     def without_final(self, normalization: str) -> ParametricFunction | None:
         if not self.is_built_in or not self.steps or self.results != (self.steps[-1].result,):
             return None
-        last = self.steps[-1]
+        # A sigmoid gives the same values before and after a change of shape.
+        neutral = (Identity, Flatten, Reshape) if normalization == "sigmoid" else (Identity,)
+        index = len(self.steps) - 1
+        while index and type(self.steps[index].function) in neutral:
+            index -= 1
+            if self.steps[index + 1].sources != (self.steps[index].result,):
+                return None
+        last = self.steps[index]
         if (inner := last.function.without_final(normalization)) is None:
             return None
         shorter = copy.copy(self)
-        vars(shorter)["steps"] = [*self.steps[:-1], Step(last.name, inner, last.sources, last.result)]
+        vars(shorter)["steps"] = [replace(step, function=inner) if step is last else step for step in self.steps]
         return shorter
 
     def _fused_steps(self, context: Context) -> Iterator[Step]:

@@ -102,6 +102,7 @@ def _score_own_rows(
         if not math.isfinite(sums[0]) and (blame := blame_rows(cost, dataset, Part(0, 0, numbers, arrays))):
             raise ValueError(blame)
         y = arrays[dataset.input_count]
+        y = y.reshape(cost.loss.target_shape(prediction.shape, y.shape))  # so that no metric broadcasts
         found = [sums, *(metric.sums(ranking if metric.ranks_classes else prediction, y) for metric in additive)]
         found = [np.array(each, np.float64) if numbers else np.zeros(np.shape(each)) for each in found]
         totals = [total + each for total, each in zip(totals, found, strict=True)] if totals else found
@@ -126,8 +127,7 @@ def score(cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric], communica
             continue
         if not whole:
             pairs = itertools.chain.from_iterable(communicator.all_gather(kept))
-            prediction, y = map(np.concatenate, zip(*pairs, strict=True))
-            whole = [prediction, y.reshape(cost.loss.target_shape(prediction.shape, y.shape))]
+            whole = list(map(np.concatenate, zip(*pairs, strict=True)))
         results[name] = communicator.on_first_rank(functools.partial(_mean_of, metric, *whole), patiently=True)
     return results
 
