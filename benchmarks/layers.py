@@ -77,7 +77,8 @@ def _time_layer(name: str, size: str) -> list[str]:
     peer_gradient = torch.ones_like(peer(*inputs))
 
     def peer_pass() -> object:
-        return torch.autograd.grad(peer(*inputs), wanted, peer_gradient)
+        found = torch.autograd.grad(peer(*inputs), wanted, peer_gradient)
+        return [part.contiguous() for part in found] if kind == "pair" else found  # not views of one array
 
     in_training = compare(_in_training(layer, x, gradient), peer_pass)
     module.eval()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,33 +27,43 @@ class Inference:
     def __init__(self, model: ParametricFunction) -> None:
         self.version, self.dtype = Structure.version, model.dtype
         self.is_all_built_in = all(function.is_built_in for _, function in walk(model))
+        self.parameters = model.parameters.copy()
+        self.parameter_bytes = sum(array.nbytes for array in self.parameters.values())
         self._workspace = Workspace()
         self._tapes: dict[Any, tuple[Tape, tuple[np.ndarray, ...], Batch]] = {}
         self._measured: dict[Any, tuple[int, Batch]] = {}
 
-    def run(self, model: ParametricFunction, x: Batch) -> Batch:
-        """The output, in scratch memory that the next call overwrites."""
-        key = tuple((a.shape, a.dtype) for a in x) if isinstance(x, tuple) else (x.shape, x.dtype)
+    def replay(self, key: Any, x: Batch, trace: Callable[[Batch], Batch], converts: bool = False) -> Batch:
+        """What `trace` gives for `x`, in scratch memory that the next call overwrites."""
+        key = (key, *((a.shape, a.dtype) for a in x)) if isinstance(x, tuple) else (key, x.shape, x.dtype)
         if key not in self._tapes:
-            return self._record(model, x, key)
+            return self._record(key, x, trace, converts)
         tape, inputs, output = self._tapes[key]
         for target, array in zip(inputs, members(x), strict=True):
             target[...] = array
         tape.replay()
         return output
 
-    def _record(self, model: ParametricFunction, x: Batch, key: Any, **settings: Any) -> Batch:
+    def _record(self, key: Any, x: Batch, trace: Callable[[Batch], Batch], converts: bool) -> Batch:
         if len(self._tapes) >= _MOST_TAPES:
             self._tapes, self._workspace = {}, Workspace()
-        tape, rows = Tape(self._workspace), row_count(x)
+        tape, kinds = Tape(self._workspace), input_types(x, self.dtype) if converts else [a.dtype for a in members(x)]
         with tape.recording():
-            inputs = [empty(a.shape, kind) for a, kind in zip(members(x), input_types(x, self.dtype), strict=True)]
+            inputs = [empty(array.shape, kind) for array, kind in zip(members(x), kinds, strict=True)]
             for target, array in zip(inputs, members(x), strict=True):
                 target[...] = array
-            context = Context(self.dtype, rows=rows, local_rows=rows, **settings)
-            output = context.call("", model, like_batch(x, inputs))[0]
+            output = trace(like_batch(x, inputs))
         self._tapes[key] = tape, tuple(inputs), output
         return output
+
+    def run(self, model: ParametricFunction, x: Batch, on_output: Any = None) -> Batch:
+        """The model's output, in scratch memory that the next call overwrites."""
+
+        def trace(inputs: Batch) -> Batch:
+            rows = row_count(inputs)
+            return Context(self.dtype, rows=rows, local_rows=rows, on_output=on_output).call("", model, inputs)[0]
+
+        return self.replay(None, x, trace, True) if on_output is None else self._record(None, x, trace, True)
 
     def measure(self, model: ParametricFunction, sample: Batch) -> tuple[int, Batch]:
         """How many rows to run at once (many, but few enough to stay in the cache), and one row's output."""
@@ -64,7 +74,7 @@ class Inference:
             def note(_path: str, _function: ParametricFunction, output: Batch) -> None:
                 sizes.extend(array.nbytes for array in members(output))
 
-            output = self._record(model, map_batch(lambda array: array[:1], sample), None, on_output=note)
+            output = self.run(model, map_batch(lambda array: array[:1], sample), note)
             rows = min(max(_BLOCK_BYTES // max(1, *sizes), _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
             self._measured[key] = rows, map_batch(np.empty_like, output)
         return self._measured[key]
@@ -83,6 +93,12 @@ def release(model: ParametricFunction, inference: Inference) -> None:
     if inference.is_all_built_in:  # other tapes refer to their layers, and would keep them alive
         key = id(model)
         _idle[key] = weakref.ref(model, lambda _: _idle.pop(key, None)), inference
+
+
+def dtype_of(model: ParametricFunction) -> np.dtype:
+    """`model.dtype`, without a walk over its layers where that is known."""
+    kept = _idle.get(id(model))
+    return kept[1].dtype if kept and kept[1].version == Structure.version else model.dtype
 
 
 def blocks(start: int, stop: int, size: int) -> Iterator[slice]:

@@ -2,14 +2,19 @@
 
 import inspect
 import itertools
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ..kernels.elementwise import assign
+from ..kernels.runtime.tape import empty
 from ..kernels.runtime.workspace import aligned_zeros
-from .arrays import Batch, as_input, like_batch, map_batch, members, shape_of
+from . import inference
+from .arrays import Batch, as_input, like_batch, map_batch, members, numeric_batch, shape_of
 from .context import Backward, Context
+from .differentiation import differentiate
 from .errors import ShapeError
 from .function import ParametricFunction
 from .tree import Watched
@@ -121,15 +126,36 @@ class Layer(Watched, ParametricFunction):
             shown = [size for size in sizes if size != "..." or x.ndim > len(fixed) + 1]
             raise context.shape_error(self, f"shape (batch, {', '.join(map(str, shown))})", x)
 
+    def _fitting(self, output: Batch, gradients: Sequence[np.ndarray]) -> Batch:
+        gradient = tuple(gradients) if len(gradients) > 1 else like_batch(output, list(gradients))
+        if shape_of(gradient) != shape_of(output):
+            raise ShapeError(f"{self!r} gave shape {shape_of(output)}, but got a gradient of {shape_of(gradient)}")
+        return gradient
+
+    def gradients(self, x: Any, output_gradient: Any) -> tuple[Batch, dict[str, np.ndarray]]:
+        if not self.is_built_in:
+            return super().gradients(x, output_gradient)
+        dtype = inference.dtype_of(self)
+        x, given = as_input(x, dtype), numeric_batch(output_gradient, "output_gradient")
+        count = len(members(x))
+
+        def run(arrays: tuple[np.ndarray, ...], context: Context) -> tuple[np.ndarray, ...]:
+            inputs = arrays[:count]
+            output, backward = self.trace_checked(like_batch(x, list(inputs)), context)
+            found = backward(self._fitting(output, arrays[count:]))
+            pairs = zip(inputs, (None,) * count if found is None else members(found), strict=True)
+            return tuple(assign(empty(array.shape, dtype), 0.0) if part is None else part for array, part in pairs)
+
+        arrays = (*members(x), *(np.require(array, dtype, ("C", "A", "E")) for array in members(given)))
+        results, gradients = differentiate(self, arrays, run, key=(count, isinstance(x, tuple)))
+        return like_batch(x, results), gradients
+
     def forward(self, x: Batch, context: Context) -> tuple[Batch, Backward]:
         output, backward = self.trace_checked(as_input(x, context.dtype), context)
 
         def checked_backward(output_gradient: Any) -> Batch:
             given = members(output_gradient) if isinstance(output, tuple) else (output_gradient,)
-            gradient = like_batch(output, [np.require(array, context.dtype, ("C", "A", "E")) for array in given])
-            if shape_of(gradient) != shape_of(output):
-                raise ShapeError(f"{self!r} gave shape {shape_of(output)}, but got a gradient of {shape_of(gradient)}")
-            return backward(gradient)
+            return backward(self._fitting(output, [np.require(a, context.dtype, ("C", "A", "E")) for a in given]))
 
         # The caller may change the output in place, and `backward` may need the original.
         return map_batch(np.array, output) if context.differentiates else output, checked_backward

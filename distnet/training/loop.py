@@ -124,9 +124,7 @@ class Loop:
         rows_left = plan.dataset.rows - self._place
         rows = min(plan.batch_size, rows_left)
 
-        votes: Any = [0] * (STOP + 1)
-        self._vote(votes)
-        totals = replica.advance(plan.dataset, parts, rows, votes[SAVE], votes[STOP])
+        totals = replica.advance(plan.dataset, parts, rows, self._vote if self._checkpoints else None)
 
         tally.epoch_loss += totals[LOSS]
         tally.epoch_weight += totals[WEIGHT]

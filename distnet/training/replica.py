@@ -1,6 +1,7 @@
 """This rank's copy of a model in training: flat buffers, recorded passes, and one step over them."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
@@ -18,7 +19,7 @@ from ..data.dataset import Dataset
 from ..data.feed import Part
 from ..distributed import strategies
 from ..distributed.communicator import Communicator, on_every_rank
-from ..distributed.strategies.strategy import LOSS, SAVE, SQUARES, STOP
+from ..distributed.strategies.strategy import LOSS, SQUARES
 from ..formats.model_file import arrays_of
 from ..kernels.randomness import derive_key
 from ..kernels.runtime import processor
@@ -154,18 +155,18 @@ class Replica:
         return self._passes[key]
 
     def advance(
-        self, dataset: Dataset, parts: list[Part], batch_rows: int, save: bool = False, stop: bool = False
+        self, dataset: Dataset, parts: list[Part], batch_rows: int, vote: Callable[[np.ndarray], None] | None = None
     ) -> list[float]:
-        """One step on a batch. Returns the sum of all ranks' status, which carries `save` and `stop`."""
+        """One step on a batch. Returns the sum of all ranks' status, which `vote` may write to after the passes."""
         if self._version != Structure.version:
             self.store()
             self.refresh()
         strategy, optimizer, profile = self.strategy, self.optimizer, self.profile
         strategy.status.fill(0)
-        if save or stop:
-            strategy.status[SAVE], strategy.status[STOP] = save, stop
         for part in parts:
             self._pass_for(dataset, part, batch_rows, part is parts[0], part is parts[-1]).run(part, optimizer.step)
+        if vote:
+            vote(strategy.status)
 
         strategy.waiting = 0.0
         totals = strategy.exchange()

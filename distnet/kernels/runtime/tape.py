@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from . import threads
 from .launch import Kernel
-from .workspace import Workspace, aligned_zeros
+from .workspace import Workspace, aligned_empty
 
 # Handing out a part costs about as much as this many vector operations.
 _WORK_PER_THREAD = 3000
@@ -100,4 +100,4 @@ def host(function: Callable[[], object]) -> None:
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Scratch memory with any content, which stays in place for every replay."""
-    return _current.workspace.empty(shape, dtype) if _current.workspace else aligned_zeros(shape, dtype)
+    return _current.workspace.empty(shape, dtype) if _current.workspace else aligned_empty(shape, dtype)

@@ -4,6 +4,7 @@ import math
 import mmap
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,12 +14,16 @@ from .processor import LINE_BYTES
 _HUGE_PAGE = 1 << 21
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector straddles two."""
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, allocate: Any = np.empty) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     alignment = _HUGE_PAGE if size >= 4 * _HUGE_PAGE else LINE_BYTES
-    raw = np.zeros(size + alignment, np.uint8)
+    raw = allocate(size + alignment, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % alignment)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    return aligned_empty(shape, dtype, np.zeros)
 
 
 @dataclass
