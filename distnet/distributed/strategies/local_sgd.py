@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from ...core.flat import Layout
-from ...kernels.elementwise import formula, update
+from ...kernels.elementwise import add, formula, update
 from ...kernels.runtime.workspace import aligned_zeros
 from ..communicator import Communicator
-from .strategy import SQUARES, STATUS_SIZE, WEIGHT, Options, Strategy, Transfer
+from ..transfer import Transfer
+from .buckets import Buckets
+from .node import Window
+from .strategy import SQUARES, STATUS_SIZE, WEIGHT, Options, Strategy
 
 
 @formula
@@ -20,9 +23,40 @@ def _weighted_change(weights: Any, anchor: Any, share: Any) -> Any:
     return (weights - anchor) * share
 
 
-@formula
-def _moved(anchor: Any, change: Any) -> Any:
-    return anchor + change, anchor + change
+class _Average:
+    """`anchor` holds the weights that the ranks last agreed on. `move` adds every rank's `change` to it."""
+
+    def __init__(self, communicator: Communicator, layout: Layout, compressed: bool) -> None:
+        self.anchor, self.change = (aligned_zeros((layout.size,), layout.dtype) for _ in range(2))
+        self._transfer = Transfer(communicator, self.change, compressed)
+
+    def move(self) -> None:
+        self._transfer.start()
+        self._transfer.finish()
+        update(add, (self.anchor,), self.anchor, self.change)
+
+    def set(self, weights: np.ndarray) -> None:
+        self.anchor[...] = weights
+
+
+class _NodeAverage:
+    """The same with one anchor for each node, whose changes cross the network once."""
+
+    def __init__(self, communicator: Communicator, layout: Layout, compressed: bool, window: Window) -> None:
+        self.anchor, self.change, self._window = window.weights, window.gradients[communicator.node.rank], window
+        self._buckets = Buckets(communicator, layout, window, compressed, whole_parameters=False)
+        self._owned = [slice(*span) for span in self._buckets.owned]
+
+    def move(self) -> None:
+        self._buckets.finish()
+        for part in self._owned:
+            update(add, (self.anchor[part],), self.anchor[part], self.change[part])
+        self._window.wait()
+
+    def set(self, weights: np.ndarray) -> None:
+        for part in self._owned:
+            self.anchor[part] = weights[part]
+        self._window.wait()
 
 
 class LocalSGD(Strategy):
@@ -30,13 +64,19 @@ class LocalSGD(Strategy):
 
     def __init__(self, communicator: Communicator, layout: Layout, options: Options) -> None:
         super().__init__(communicator, layout)
-        self.weights, self.gradient, self._anchor = (aligned_zeros((layout.size,), layout.dtype) for _ in range(3))
-        self.status, self._period = np.zeros(STATUS_SIZE), options.sync_every or 1
-        self.drifting = communicator
-        self._check = self._squares_tape(self.owned, self.status[SQUARES:])
+        self.status, self._period, self.drifting = np.zeros(STATUS_SIZE), options.sync_every or 1, communicator
+        self.weights = aligned_zeros((layout.size,), layout.dtype)
         # Next to the ranks' disagreement, 16 bits of their change lose nothing, and they halve the pause.
         crosses_network = len(communicator.node_sizes) > 1 and layout.dtype == np.float32
-        self._transfer = Transfer(communicator, self.gradient, options.compression is not None or crosses_network)
+        compressed = options.compression is not None or crosses_network
+        window = None if options.strategy == "allreduce" else Window.open(communicator, layout)
+        self._average = (
+            _NodeAverage(communicator, layout, compressed, window)
+            if window
+            else _Average(communicator, layout, compressed)
+        )
+        self.gradient = self._average.change
+        self._check = self._squares_tape(self.owned, self.status[SQUARES:])
         self._steps, self._own_weight, self._own_sum, self._total_sum = 0, 0.0, 0.0, 0.0
 
     def exchange(self) -> list[float]:
@@ -61,11 +101,11 @@ class LocalSGD(Strategy):
 
     def synchronize(self) -> None:
         if self._total_sum:
-            update(_weighted_change, (self.gradient,), self.weights, self._anchor, self._own_sum / self._total_sum)
-            self._transfer.start()
-            self._transfer.finish()
-            update(_moved, (self.weights, self._anchor), self._anchor, self.gradient)
+            share = self._own_sum / self._total_sum
+            update(_weighted_change, (self.gradient,), self.weights, self._average.anchor, share)
+            self._average.move()
+            self.weights[...] = self._average.anchor
         self._steps, self._own_sum, self._total_sum = 0, 0.0, 0.0
 
     def weights_changed(self) -> None:
-        self._anchor[...] = self.weights
+        self._average.set(self.weights)

@@ -1,0 +1,101 @@
+"""The sum of one large array over a network, without blocking."""
+
+from collections.abc import Callable, Iterator
+from time import perf_counter
+
+import numpy as np
+
+from ..kernels.compression import compress, expand
+from ..kernels.elementwise import Summed, add, update
+from ..kernels.runtime.tape import Tape
+from ..kernels.runtime.workspace import Workspace, aligned_zeros
+from .communicator import Communicator
+
+_SMALLEST_SLICE_BYTES, _ALIGNMENT = 1 << 12, 32
+_BUSY_OVER_IDLE, _LONGEST_BURST_SECONDS = 4, 0.01
+
+
+class Poller:
+    """Over TCP one call to MPI moves only a few packets, so this calls again while calls take longer than idle ones."""
+
+    def __init__(self) -> None:
+        self._quickest = _LONGEST_BURST_SECONDS
+
+    def __call__(self, is_done: Callable[[], bool]) -> bool:
+        start = last = perf_counter()
+        while not is_done():
+            before, last = last, perf_counter()
+            self._quickest = min(self._quickest, last - before)
+            if last - before < _BUSY_OVER_IDLE * self._quickest or last - start > _LONGEST_BURST_SECONDS:
+                return False
+        return True
+
+
+class Transfer:
+    """Each rank adds up one slice and hands it to all, so it sends under twice the array on any number of ranks.
+
+    MPI's own non-blocking sum takes twice as long on three hosts; it serves where slices would be tiny.
+    If `compressed`, slices travel in 16 bits, and what rounding loses is added to the next sum.
+    Transfers that are under way at once need different numbers, and must start in the same order on every rank.
+    """
+
+    def __init__(self, communicator: Communicator, array: np.ndarray, compressed: bool, number: int = 0) -> None:
+        self._communicator, self._array, self._tag = communicator, array, 2 * number
+        rank, size = communicator.rank, communicator.size
+        self._is_sliced = size > 1 and (compressed or array.nbytes >= size * _SMALLEST_SLICE_BYTES)
+        self._residual = aligned_zeros((array.size if compressed and self._is_sliced else 0,), array.dtype)
+        self._stages: Iterator[bool] = iter(())
+        self._poll = Poller()
+        if not self._is_sliced:
+            return
+        step = -(-array.size // (size * _ALIGNMENT)) * _ALIGNMENT
+        slices = [slice(each * step, (each + 1) * step) for each in range(size)]
+        others = [(rank + distance) % size for distance in range(1, size)]  # so that not all begin with one rank
+        own, wire = slices[rank], aligned_zeros(array.shape, np.uint16) if compressed else array
+        received = aligned_zeros((size - 1, array[own].size), wire.dtype)
+        theirs = {other: wire[slices[other]] for other in others}
+        self._swaps = (theirs, dict(zip(others, received, strict=True))), (dict.fromkeys(others, wire[own]), theirs)
+
+        self._pack, self._add, self._unpack = (Tape(Workspace()) for _ in range(3))
+        with self._pack.recording(run=False):
+            for part in (slice(own.start), slice(own.stop, None)) if compressed else ():
+                compress(array[part], self._residual[part], wire[part])
+        with self._add.recording(run=False):
+            if compressed:
+                expand(received, received := aligned_zeros(received.shape, array.dtype))
+            update(add, (array[own],), array[own], Summed(received))
+            if compressed:
+                compress(array[own], self._residual[own], wire[own])
+        with self._unpack.recording(run=False):
+            if compressed:
+                expand(wire, array)
+
+    def start(self) -> None:
+        self._stages = self._run()
+        self.advance()
+
+    def advance(self) -> bool:
+        """Do what can be done now, and say whether the array holds the sum."""
+        return next(self._stages, True)
+
+    def finish(self) -> None:
+        self._communicator.wait_until(lambda: self._poll(self.advance))
+
+    def forget_rounding(self) -> None:
+        """For a sum that was not used."""
+        self._residual.fill(0)
+
+    def _run(self) -> Iterator[bool]:
+        if not self._is_sliced:
+            yield from _until(self._communicator.start_sum(self._array))
+            return
+        self._pack.replay()
+        yield from _until(self._communicator.start_swap(*self._swaps[0], self._tag))
+        self._add.replay()
+        yield from _until(self._communicator.start_swap(*self._swaps[1], self._tag + 1))
+        self._unpack.replay()
+
+
+def _until(is_done: Callable[[], bool]) -> Iterator[bool]:
+    while not is_done():
+        yield False
