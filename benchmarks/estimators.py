@@ -1,4 +1,4 @@
-"""Time the scikit-learn estimators beside MLPClassifier and MLPRegressor: python benchmarks/estimators.py
+"""Time the scikit-learn estimators beside MLPClassifier and MLPRegressor: python -m benchmarks.estimators
 
 Both sides get the same network, batch, data and epochs, in one process on all cores. Whole calls are timed.
 On float64 data scikit-learn computes in float64 and distnet, by default, in float32.
@@ -14,6 +14,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import distnet as dn
+
+from .timing import restart_with_peer_environment
 
 # Rows, inputs, hidden sizes, classes (none for regression), batch, epochs.
 CASES = {
@@ -50,8 +52,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--dtypes", nargs="+", choices=("float32", "float64"), default=["float32", "float64"])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
+    restart_with_peer_environment()
     warnings.simplefilter("ignore", ConvergenceWarning)
     print(f"{'':<19}{'fit':>19}{'predict':>19}{'predict one row':>19}")
     for name in arguments.cases:

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -101,6 +102,12 @@ def test_a_file_that_is_no_log_is_left_alone(tmp_path, content):
     with pytest.raises(dn.FormatError, match="other than a distnet log"):
         train(tmp_path)
     assert (tmp_path / "log.jsonl").read_bytes() == content
+
+
+def test_a_pipe_is_refused_and_not_waited_on(tmp_path):
+    os.mkfifo(tmp_path / "log.jsonl")
+    with pytest.raises(ValueError, match="name of a file"):
+        train(tmp_path)
 
 
 def test_matrices_and_nan_are_valid_json(tmp_path):

@@ -71,6 +71,8 @@ class JSONLines(_Log):
     def _read(self) -> Records:
         if not self.path.exists():
             return {}
+        if not self.path.is_file():
+            raise ValueError(f"{self.path} is a folder or a device; JSONLines needs the name of a file")
         *lines, unfinished = self.path.read_bytes().split(b"\n")
         try:
             if not b'{"epoch": '.startswith(unfinished[:10].rstrip(b"\0")):

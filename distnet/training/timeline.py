@@ -10,6 +10,7 @@ from ..formats.container import write_atomically
 from .profile import PHASES, Profile
 
 _MOST_EVENTS = 400_000  # over all ranks
+_PROCESS = 1
 
 
 def write_timeline(path: str | os.PathLike[str], profile: Profile, communicator: Communicator) -> None:
@@ -23,10 +24,11 @@ def write_timeline(path: str | os.PathLike[str], profile: Profile, communicator:
 
     def write() -> None:
         origin = min((events[0][1] for _, events in ranks if events), default=0.0)
-        trace = []
+        # Ranks are threads of one process, because Perfetto opens with several processes folded up.
+        trace = [{"name": "process_name", "ph": "M", "pid": _PROCESS, "args": {"name": "distnet"}}]
         for rank, (host, events) in enumerate(ranks):
-            where = {"pid": rank + 1, "tid": rank + 1}
-            trace.append({"name": "process_name", "ph": "M", "args": {"name": f"rank {rank} on {host}"}, **where})
+            where = {"pid": _PROCESS, "tid": rank + 1}
+            trace.append({"name": "thread_name", "ph": "M", "args": {"name": f"rank {rank} ({host})"}, **where})
             for phase, start, length in events:
                 begin, end = (round((moment - origin) * 1e6) for moment in (start, start + length))
                 trace.append({"name": PHASES[phase], "ph": "X", "ts": begin, "dur": end - begin, **where})

@@ -103,11 +103,11 @@ if dn.world().rank == 1:
     assert written == ["events", "log.jsonl", "model.onnx", "run.png", "timeline.json"]
 
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
-    names = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
+    names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     assert [name[:6] for name in names.values()] == ["rank 0", "rank 1", "rank 2"]
     validations = []
-    for process in names:
-        slices = [event for event in events if event["ph"] == "X" and event["pid"] == process]
+    for track in names:
+        slices = [event for event in events if event["ph"] == "X" and event["tid"] == track]
         assert sum(event["name"] == "backward" for event in slices) == 80
         # Perfetto drops slices that overlap.
         assert all(0 <= one["ts"] <= one["ts"] + one["dur"] <= other["ts"] for one, other in itertools.pairwise(slices))

@@ -1,0 +1,53 @@
+"""The manual's code runs, its links lead somewhere, and its reference is complete."""
+
+import inspect
+import re
+
+import pytest
+from support.launching import ROOT, run
+
+import distnet as dn
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def script(page):
+    """The page's blocks, each on its own line numbers, so that a traceback points into the page."""
+    text, code = page.read_text(), ""
+    for block in BLOCK.finditer(text):
+        code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
+    return code
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if script(page)])
+def test_the_code_runs(name, tmp_path):
+    (tmp_path / f"{name}.py").write_text(script(PAGES[name]))
+    run(tmp_path / f"{name}.py", None, tmp_path)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_a_file_and_a_heading(name):
+    prose = re.sub(r"```.*?```|`.*?`", "", PAGES[name].read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = PAGES[name].parent / (path or name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_has_every_public_name_and_every_setting():
+    api, tools = PAGES["api.md"].read_text(), PAGES["tools.md"].read_text()
+    assert [name for name in dn.__all__ if not re.search(rf"`{name}[`(]", api)] == []
+    assert [name for name in inspect.signature(dn.fit).parameters if f"`{name}`" not in api] == []
+    assert [name for name in dn.DistnetClassifier().get_params() if f"`{name}`" not in tools] == []
+
+
+def test_the_references_signatures_are_the_real_ones():
+    shown = re.findall(r"`(\w+)\(([^`]+)\)`", PAGES["api.md"].read_text())
+    signatures = [(name, text) for name, text in shown if name in dn.__all__ and not re.search(r"\.\.\.| / ", text)]
+    assert len(signatures) > 40
+    for name, text in signatures:
+        parameters = inspect.signature(getattr(dn, name)).parameters.values()
+        assert f"({text})" == str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
