@@ -15,10 +15,13 @@ seconds_to_train=${SECONDS_TO_TRAIN:-14100}
 
 this_file=$(realpath "$0")
 cd "$PBS_O_WORKDIR" || exit
-mpiexec -n "$(wc -l <"$PBS_NODEFILE")" "${command[@]}" &
+
+# The warning may come outside fit, say while data loads. So ranks ignore it there, and it is repeated.
+mpiexec -n "$(wc -l <"$PBS_NODEFILE")" sh -c 'trap "" USR1 && exec "$@"' rank "${command[@]}" &
 job=$!
-while ((SECONDS < seconds_to_train)) && kill -0 "$job" 2>/dev/null; do sleep 1; done
-kill -USR1 "$job" 2>/dev/null
+while sleep 1 && kill -0 "$job" 2>/dev/null; do
+  if ((SECONDS >= seconds_to_train)); then kill -USR1 "$job"; fi
+done
 wait "$job"
 status=$?
 

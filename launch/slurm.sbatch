@@ -6,7 +6,7 @@
 #SBATCH --job-name=distnet
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=USR1@120
+#SBATCH --signal=B:USR1@120
 set -uo pipefail
 if [[ $# -eq 0 ]]; then
   echo "usage: sbatch [OPTION...] slurm.sbatch SCRIPT [ARGUMENT...]" >&2
@@ -19,8 +19,17 @@ if "$python" -c 'import importlib.metadata as m; m.version("mpich")' 2>/dev/null
   export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmi2}
 fi
 
+# The warning may come outside fit, say while data loads. So ranks ignore it there, and it is repeated.
+is_warned=false
+trap 'is_warned=true' USR1
 # From Slurm 22.05, srun does not inherit --cpus-per-task.
-srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} "$python" "$@"
+srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+  sh -c 'trap "" USR1 && exec "$@"' rank "$python" "$@" &
+step=$!
+while sleep 1 && kill -0 "$step" 2>/dev/null; do
+  if $is_warned; then kill -USR1 "$step"; fi
+done
+wait "$step"
 status=$?
 
 if [[ $status -eq 75 ]]; then

@@ -3,6 +3,8 @@
 import contextlib
 import faulthandler
 import os
+import re
+import subprocess
 import sys
 import time
 
@@ -42,6 +44,25 @@ def _mismatch(launch: launcher.Launch, finding: str) -> LaunchError:
     )
 
 
+def _can_join(launch: launcher.Launch) -> bool:
+    """False where starting MPI is known to abort, with a message that does not name the fix."""
+    name, version = MPI.get_vendor()
+    if name != "Open MPI":
+        return not launch.launcher.startswith("Open MPI")
+    if "PMIX_RANK" in os.environ or launch.launcher.startswith("Open MPI"):
+        return True
+    # Before version 5, Open MPI could be built to speak Slurm's or Cray's older protocols as well.
+    return version < (5,) and not ("SLURM_STEP_ID" in os.environ and _speaks_only_pmix())
+
+
+def _speaks_only_pmix() -> bool:
+    try:
+        build = subprocess.run(["ompi_info", "--parsable"], capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return False
+    return f"ompi:version:full:{library().split()[-1]}" in build and not re.search("mca:pmix:(s1|s2|cray):", build)
+
+
 def waiting_for_a_rank_that_never_started_mpi(timeout: float) -> None:
     """Named for the traceback that ends this process if some rank never gets here."""
     faulthandler.dump_traceback_later(min(timeout, 1e6) + _SECONDS_TO_CONNECT, exit=True, file=2)
@@ -55,11 +76,8 @@ def start(stall_timeout: float | None = None) -> None:
     """Start MPI, and refuse to go on as separate one-rank jobs."""
     launch = launcher.detect()
     if not MPI.Is_initialized():
-        is_open_mpi = MPI.get_vendor()[0] == "Open MPI"
-        if launch and launch.launcher.startswith("Open MPI") and not is_open_mpi:
+        if launch and not _can_join(launch):
             raise _mismatch(launch, "that library cannot join such a job")
-        if launch and is_open_mpi and MPI.get_vendor()[1] >= (5,) and "PMIX_RANK" not in os.environ:
-            raise _mismatch(launch, "that library joins jobs through PMIx alone")
         waiting_for_a_rank_that_never_started_mpi(stall_timeout or default_stall_timeout())
     if launch:
         launcher.mark_started(launch)

@@ -24,6 +24,7 @@ from .watch import EXIT, Watch, Watchman
 _MOST_BYTES = 1 << 30  # in one message: some libraries refuse counts from 2**31
 _SMALL_OBJECT = 1024  # bytes, sent along with their length
 _SPIN_SECONDS, _LONGEST_NAP = 0.05, 0.002
+_IDLE_TEST_SECONDS = 2e-5  # a test of a request takes longer only if it moves data, which over TCP nothing else does
 
 
 def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
@@ -49,14 +50,16 @@ class _Group(Communicator):
     def wait_until(self, is_done: Callable[[], bool]) -> None:
         if is_done():
             return
-        start = self.activity.waiting_since = time.monotonic()
+        start = asked = self.activity.waiting_since = time.monotonic()
         try:
             while not is_done():
-                waited = time.monotonic() - start
-                if waited > _SPIN_SECONDS:
+                now = time.monotonic()
+                waited, is_data_moving = now - start, now - asked > _IDLE_TEST_SECONDS
+                if waited > _SPIN_SECONDS and not is_data_moving:
                     time.sleep(min(waited / 2000, _LONGEST_NAP))
                 elif self.is_oversubscribed or waited > 1e-4:
                     os.sched_yield()
+                asked = time.monotonic()
         finally:
             self.activity.waiting_since = None
 

@@ -94,7 +94,9 @@ def _rows(ranks: list[Rank], hosts: list[list[Rank]], exchange: Exchange | None)
 def _grouped(ranks: list[Rank], values: list[str]) -> str:
     if len(set(values)) == 1:
         return values[0] + " on each rank" * (len(ranks) > 1)
-    having = ((value, {rank.number for rank in ranks if values[rank.number] == value}) for value in dict.fromkeys(values))
+    having = (
+        (value, {rank.number for rank in ranks if values[rank.number] == value}) for value in dict.fromkeys(values)
+    )
     return _some(f"{value} on rank {advice.as_ranges(numbers)}" for value, numbers in having)
 
 

@@ -92,7 +92,9 @@ def measure_under(mpiexec: str) -> Exchange:
     """Start two ranks, which also shows whether that launcher belongs to the library."""
     command = [mpiexec, "-n", "2", sys.executable, "-c", f"import {__name__} as findings; findings.answer()"]
     try:
-        trial = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=_TRIAL_SECONDS)
+        trial = subprocess.run(
+            command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=_TRIAL_SECONDS
+        )
     except subprocess.TimeoutExpired:
         raise LaunchError(f"they still ran after {_TRIAL_SECONDS} s") from None
     if trial.returncode == 0 and "measured:" in trial.stdout:

@@ -1,6 +1,7 @@
 """Check what `fit` was given, on every rank, and set the loop going."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from time import perf_counter
@@ -93,6 +94,8 @@ def fit(
         if checkpoint is not None:
             interrupts = stack.enter_context(Interrupts(time_limit, started))
         plan.check_together(communicator, outputs={"checkpoint": checkpoint, "timeline": timeline})
+        if timeline is not None:
+            communicator.on_first_rank(lambda: _require_writable(os.path.abspath(timeline)))
         take_over(optimizer, cost, communicator)
 
         state = State(cost.estimator, optimizer, optimizer.epoch, figures=plan.figures)
@@ -116,6 +119,14 @@ def _check_outputs(checkpoint: Any, timeline: Any, **checkpoint_seconds: Any) ->
             real_number(name, seconds, least=0)
             if checkpoint is None:
                 raise ValueError(f"{name} needs a folder to save to; give checkpoint=")
+
+
+def _require_writable(path: str) -> None:
+    """Fail now, and not once training is over."""
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"{path} is a folder; give the name of a file")
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    tempfile.TemporaryFile(dir=os.path.dirname(path)).close()
 
 
 def stochastic_gradient_descent(

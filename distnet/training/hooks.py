@@ -92,15 +92,17 @@ class Hooks:
     def _call(self, hook: str) -> tuple[bool, dict[str, Any], list[str]]:
         """Whether to stop, the settings that changed, and the names of the arrays that did."""
         state, cost, optimizer = self._state, self._replica.cost, self._replica.optimizer
-        settings, schedule = _settings(cost, optimizer), optimizer._schedule
         is_alone = self._replica.communicator.size == 1  # then loading all arrays is quicker than comparing them
+        settings = _settings(cost, optimizer) if self._is_saved or not is_alone else {}  # else nobody needs telling
+        schedule = optimizer._schedule
         before = {} if is_alone else {name: array.copy() for name, array in arrays_of(state.model).items()}
 
         verdicts = [bool(function(state)) for function in self._functions[hook]]
 
         if self._is_saved:
             to_json(state.memory)  # fail now, and not at a save hours later
-        changes = {key: value for key, value in _settings(cost, optimizer).items() if value != settings.get(key)}
+        now = _settings(cost, optimizer) if settings else {}
+        changes = {key: value for key, value in now.items() if value != settings.get(key)}
         if optimizer._schedule is not schedule:
             if optimizer._schedule is not None:
                 raise ValueError("a callback may set learning_rate to a number, but not to a new schedule")

@@ -75,12 +75,8 @@ class Loop:
         self._replica.profile.events = None if timeline is None else []
         self._hooks = Hooks(hooks, self._replica, state, tally, is_saved=checkpoints is not None)
         self._reviewer = Review(plan, self._replica, self._hooks, state, tally)
-        self._progress = Progress(
-            shows_progress and communicator.rank == 0,
-            self._steps_left(),
-            plan.batch_size,
-            None if plan.epochs is None else int(self._last_epoch),
-        )
+        last_epoch = None if plan.epochs is None else int(self._last_epoch)
+        self._progress = Progress(shows_progress and communicator.rank == 0, self._steps_left(), last_epoch)
 
     def _starting_place(self) -> int:
         position = self._optimizer.position
@@ -171,8 +167,8 @@ class Loop:
 
     def __exit__(self, _kind: Any, error: BaseException | None, _trace: Any) -> None:
         replica, communicator = self._replica, self._communicator
-        self._feed.close()
         self._progress.close()
+        self._feed.close()
         self._note_position()
         replica.store()
         are_ranks_in_step = error is None or communicator.size == 1 or is_on_every_rank(error)

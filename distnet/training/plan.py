@@ -12,7 +12,7 @@ from ..data.feed import Part
 from ..data.transform import Transform, transformed
 from ..distributed.communicator import Communicator
 from ..optimizers.optimizer import Optimizer
-from .checks import check_data, first_non_finite
+from .checks import check_data, check_metrics, first_non_finite
 from .replica import StepSettings
 
 
@@ -103,3 +103,4 @@ class Plan:
             arrays, rows = validation.in_memory(), range(validation.local_rows)
             if found := first_non_finite(validation, arrays, rows, self.cost.estimator.dtype):
                 raise ValueError(found)
+            check_metrics(self.cost, validation, self.metrics)

@@ -47,7 +47,7 @@ class _Pace:
 class Progress:
     """`steps` is how many remain, if that is known. The loop calls `update` once `next_update` has passed."""
 
-    def __init__(self, is_shown: bool, steps: int | None, batch_size: int, last_epoch: int | None) -> None:
+    def __init__(self, is_shown: bool, steps: int | None, last_epoch: int | None) -> None:
         self._is_shown, self._steps = is_shown, steps
         self._of_epochs = f"/{last_epoch}" if last_epoch else ""
         self._columns = terminal.columns() if is_shown else None

@@ -60,7 +60,10 @@ FATAL = {
         """,
         r"(?s)waiting in step 3 of fit, but rank 1 on \S+ left it with this error.*the cause",
     ),
-    "exit before fit": ("rank == 1 and now(sys.exit); fit(perceptron())", r"waiting in fit, but rank 1 on \S+ has exited"),
+    "exit before fit": (
+        "rank == 1 and now(sys.exit); fit(perceptron())",
+        r"waiting in fit, but rank 1 on \S+ has exited",
+    ),
     "exit in a step": ("fit_with_fault(sys.exit, 0)", r"waiting in step 3 of fit, but rank 1 on \S+ left it"),
     "exit without cleaning up": ("fit_with_fault(os._exit, 0)", LAUNCHERS_REPORT),
     "killed": ("fit_with_fault(signal.raise_signal, signal.SIGKILL)", LAUNCHERS_REPORT),

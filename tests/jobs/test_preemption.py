@@ -3,31 +3,16 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from support import resumable
 from support.launching import Job, run, run_side_by_side
-from support.problems import assert_close, full_recipe
+from support.problems import assert_close
 
-SCRIPT = """
-import os, sys, time
-import numpy as np
-import distnet as dn
-from support.problems import full_recipe
-
-def dawdle(x, y, random):
-    if sys.argv[1] == "slowly":
-        os.write(1, f"rank {dn.world().rank} is process {os.getpid()};".encode())
-        time.sleep(0.3)
-    return x, y
-
-limit = float(sys.argv[2]) if sys.argv[2:] else None
-result = full_recipe(checkpoint="run", transform=dawdle, time_limit=limit, progress=True)
-print("the script went on")
-if dn.world().rank == 0:
-    np.savez("result.npz", **result)
-"""
+SCRIPT = Path(resumable.__file__)
 # The number of ranks, who gets the signal, and which.
 CASES = {
     "SIGUSR1 to one rank": (3, "rank", signal.SIGUSR1),
@@ -44,7 +29,7 @@ UP_TO_THE_LAUNCHER = ["SIGTERM to the launcher", "Ctrl-C to the launcher"]
 
 @pytest.fixture(scope="module")
 def uninterrupted():
-    return full_recipe(transform=lambda x, y, _random: (x, y))
+    return resumable.train()
 
 
 @pytest.fixture(scope="module")
@@ -54,13 +39,13 @@ def jobs(request, tmp_path_factory, uninterrupted):
     def work(name):
         (ranks, target, number), folder = CASES[name], base / name
         folder.mkdir()
-        job = Job(SCRIPT, ranks, folder, "slowly", *[] if target else [4])
+        job = Job(SCRIPT, ranks, folder, "run", 0.3, *[] if target else [4])
         if target:
-            job.wait_for(last_rank := f"rank {(ranks or 1) - 1} is process ", count=3)
+            job.wait_for(last_rank := f"rank {(ranks or 1) - 1} of {ranks or 1} is process ", count=3)
             process = int(re.search(last_rank + r"(\d+);", job.output)[1]) if target == "rank" else job.process.pid
             (os.killpg if target == "group" else os.kill)(process, number)
         stopped, saves = job.wait(), len(list(folder.glob("run/*.safetensors")))
-        return stopped, saves, run(SCRIPT, ranks, folder, "quickly"), np.load(folder / "result.npz")
+        return stopped, saves, run(SCRIPT, ranks, folder, "run", 0), np.load(folder / "run/result.npz")
 
     yield from run_side_by_side(request, work)
 

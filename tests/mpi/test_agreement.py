@@ -74,7 +74,9 @@ def test_batch_norm_on_sorted_rows_uses_the_global_statistics(strategy):
     recorder, labels = Recorder(), np.repeat([0, 1, 2], 4)
     model = network(dn.BatchNorm(2), recorder, dn.Dense(2, 3))
     fit(model, (x, labels), batch_size=12, epochs=1, shuffle=False, strategy=strategy)
-    np.testing.assert_allclose(recorder.batches(MPI.COMM_WORLD)[0], (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5), atol=1e-9)
+    np.testing.assert_allclose(
+        recorder.batches(MPI.COMM_WORLD)[0], (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5), atol=1e-9
+    )
     mean, variance = model.buffers.values()
     np.testing.assert_allclose([mean, variance], [0.1 * x.mean(0), 0.9 + 0.1 * x.var(0, ddof=1)], rtol=1e-9)
 
@@ -142,7 +144,9 @@ def test_every_rank_follows_what_the_callback_decides_and_changes(strategy):
 def test_the_best_weights_are_restored_when_the_epoch_limit_ends_the_run(strategy):
     model, (x, y) = noisy_perceptron(), table()
     contrary = x, (y + 1) % 3  # so that the first epoch is the best
-    history = fit(model, epochs=4, validation_data=contrary, callbacks=[dn.EarlyStopping(patience=9)], strategy=strategy)
+    history = fit(
+        model, epochs=4, validation_data=contrary, callbacks=[dn.EarlyStopping(patience=9)], strategy=strategy
+    )
     assert np.argmin(history["val_loss"]) < 3 == len(history["loss"]) - 1
     assert dn.evaluate(dn.Cost(model, dn.CrossEntropy()), *contrary)["loss"] == min(history["val_loss"])
     assert_same_on_every_rank(arrays_of(model))

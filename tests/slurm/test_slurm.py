@@ -1,0 +1,163 @@
+"""On a real Slurm, and with real wrong launchers: `tests/support/with-slurm python -m pytest tests/slurm`."""
+
+import ctypes.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from support import resumable
+from support.launching import PYTHONPATH, ROOT, mpiexec, run
+from support.problems import assert_identical
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": PYTHONPATH, "PYTHON": sys.executable}
+OPEN_MPI_LIBRARY = {"MPI4PY_LIBMPI": ctypes.util.find_library("mpi")}
+TRAIN = """
+import distnet as dn
+from support.problems import fit, perceptron
+
+fit(perceptron(), checkpoint="run")
+print(f"trained on {dn.world().size};")
+"""
+
+
+def slurm(*command, folder=None):
+    done = subprocess.run(
+        list(map(str, command)), cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=60
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+class BatchJob:
+    def __init__(self, folder, *arguments):
+        self._log = folder / "job.log"
+        self.number = slurm("sbatch", "--parsable", "--output=job.log", *arguments, folder=folder).strip()
+
+    @property
+    def output(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S+)", slurm("scontrol", "show", "job", self.number))[1]
+
+    def wait_until(self, has_happened):
+        deadline = time.monotonic() + 120
+        while not has_happened():
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.1)
+
+    def wait(self):
+        self.wait_until(lambda: self.field("JobState") in ("COMPLETED", "FAILED"))
+        return self.field("JobState"), int(self.field("Restarts"))
+
+
+def test_a_job_that_is_warned_requeues_itself_and_ends_with_the_uninterrupted_weights(tmp_path):
+    (folder := tmp_path / "my project").mkdir()
+    script = shutil.copy(resumable.__file__, folder / "my script.py")
+    run(script, 2, folder, "uninterrupted", 0)
+    job = BatchJob(folder, "--ntasks=2", "--time=10", ROOT / "launch/slurm.sbatch", script, "my run", 0.1)
+
+    job.wait_until(lambda: job.output.count("rank 1 of 2") > 9)
+    slurm("scancel", "--batch", "--signal=USR1", job.number)  # as Slurm does before the time limit
+
+    assert job.wait() == ("COMPLETED", 1), job.output
+    (step,) = re.findall(r"saved step (\d+) to", job.output)
+    assert f"resuming from step {step} in {folder}/my run" in job.output
+    assert job.output.count("the script went on") == 2
+    assert_identical(*(np.load(folder / name / "result.npz") for name in ("my run", "uninterrupted")))
+
+
+def test_a_warning_that_comes_before_fit_is_not_lost(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import runpy, time\n"
+        "print('loading', flush=True)\n"
+        "time.sleep(2)\n"
+        "runpy.run_module('support.resumable', run_name='__main__')\n"
+    )
+    job = BatchJob(tmp_path, "--ntasks=2", ROOT / "launch/slurm.sbatch", script, "run", 0.3)
+    job.wait_until(lambda: job.output.count("loading") == 2)
+    slurm("scancel", "--batch", "--signal=USR1", job.number)
+    job.wait_until(lambda: "requeueing" in job.output)
+    slurm("scancel", job.number)
+    assert "exiting with status 75" in job.output
+
+
+def test_a_job_that_fails_is_not_requeued(tmp_path):
+    (script := tmp_path / "train.py").write_text("import distnet as dn\n1 / dn.world().rank\ndn.world().barrier()\n")
+    job = BatchJob(tmp_path, "--ntasks=2", ROOT / "launch/slurm.sbatch", script)
+    assert job.wait() == ("FAILED", 0)
+    assert re.search(r"(?s)ZeroDivisionError.*rank 0 on \S+ failed", job.output)
+
+
+def test_plain_python_in_a_batch_script_is_one_process(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    job = BatchJob(tmp_path, "--ntasks=4", '--wrap="$PYTHON" train.py')
+    assert job.wait() == ("COMPLETED", 0), job.output
+    assert "trained on 1;" in job.output
+
+
+def test_plain_python_in_an_interactive_shell_is_one_process(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    terminal, users_end = os.openpty()
+    shell = ["srun", "--ntasks=2", "--mpi=none", "--pty", "bash", "--norc", "-i"]
+    os.write(terminal, b'"$PYTHON" train.py >log 2>&1; exit\n')
+    subprocess.run(shell, cwd=tmp_path, env=ENVIRONMENT, stdin=users_end, stdout=users_end, timeout=60, check=False)
+    assert "trained on 1;" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "library"),
+    [
+        (["srun", "--mpi=pmi2", "-n", 3], {}),
+        (["salloc", "-n", 3, mpiexec()], {}),
+        (["srun", "--mpi=pmix", "-n", 3], OPEN_MPI_LIBRARY),
+    ],
+    ids=["srun and MPICH", "mpiexec in an allocation", "srun and Open MPI"],
+)
+def test_a_launcher_that_matches_gives_one_job(launcher, library, tmp_path):
+    assert run(TRAIN, None, tmp_path, prefix=launcher, env=library).output.count("trained on 3;") == 3
+
+
+@pytest.mark.parametrize(
+    ("launcher", "library"),
+    [
+        (["srun", "--mpi=none"], {}),
+        (["srun", "--mpi=pmix"], {}),
+        (["/usr/bin/mpirun.openmpi"], {}),
+        ([mpiexec()], OPEN_MPI_LIBRARY),
+        (["srun", "--mpi=none"], OPEN_MPI_LIBRARY),
+        (["srun", "--mpi=pmi2"], OPEN_MPI_LIBRARY),
+    ],
+    ids=lambda part: os.path.basename(part[-1]) if isinstance(part, list) else "Open MPI" if part else "MPICH",
+)
+def test_a_launcher_that_does_not_match_is_refused_before_anything_is_written(launcher, library, tmp_path):
+    result = run(TRAIN, None, tmp_path, prefix=[*launcher, "-n", 2], env=library, check=False, timeout=60)
+    assert result.status != 0
+    assert re.search("the launcher and the MPI library do not match.*--mpi=.*pip uninstall mpich", result.output), (
+        result.output
+    )
+    assert "trained on" not in result.output
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_doctor_sees_a_wrong_launcher_on_the_path_and_a_wheel_that_hides_the_sites_library(tmp_path):
+    (tmp_path / "mpiexec").symlink_to("/usr/bin/mpiexec.openmpi")
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    report = run(
+        "import runpy; runpy.run_module('distnet', run_name='__main__')",
+        None,
+        tmp_path,
+        "doctor",
+        prefix=["salloc"],
+        env=path,
+    )
+    report = " ".join(report.output.split())
+    assert "mpiexec could not start two ranks: the launcher and the MPI library do not match" in report
+    assert f"Start jobs with {mpiexec()}" in report
+    assert "The mpich wheel hides any MPI module" in report

@@ -1,0 +1,29 @@
+"""A job to interrupt: `python resumable.py FOLDER SECONDS_A_STEP [TIME_LIMIT]`. It ends by writing FOLDER/result.npz."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import distnet as dn
+from support.problems import full_recipe
+
+
+def train(pause=0.0, **settings):
+    def dawdle(x, y, _random):
+        if pause:
+            os.write(1, f"rank {dn.world().rank} of {dn.world().size} is process {os.getpid()};\n".encode())
+            time.sleep(pause)
+        return x, y
+
+    return full_recipe(transform=dawdle, **settings)
+
+
+if __name__ == "__main__":
+    folder, (pause, *limit) = Path(sys.argv[1]), map(float, sys.argv[2:])
+    result = train(pause, checkpoint=folder, time_limit=limit[0] if limit else None, progress=True)
+    print("the script went on")
+    if dn.world().rank == 0:
+        np.savez(folder / "result.npz", **result)
