@@ -196,8 +196,9 @@ def test_a_softmax_hidden_in_an_own_layer_is_never_applied_twice():
         def forward(self, x, context):
             return self.inner.forward(x, context)
 
-    with pytest.raises(ValueError, match=r"softmax twice.*from_logits=False"):
-        fit(dn.Cost(Classifier(), dn.CrossEntropy()), X, LABELS)
+    for call in (fit, dn.evaluate, dn.Cost.gradients):
+        with pytest.raises(ValueError, match=r"softmax twice.*from_logits=False"):
+            call(dn.Cost(Classifier(), dn.CrossEntropy()), X, LABELS)
     expected = fit(dn.Cost(dense(), dn.CrossEntropy()), X, LABELS, epochs=3, validation_data=(X, LABELS))
     for cost in (
         dn.Cost(Classifier(), dn.CrossEntropy(), from_logits=False),

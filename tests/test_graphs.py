@@ -144,6 +144,11 @@ def test_a_changed_setting_takes_effect():
     assert layer.output([[-2.0]]) == -0.5
 
 
+def test_assigning_an_attribute_cannot_be_mistaken_for_setting_a_parameter():
+    with pytest.raises(AttributeError, match=r"parameters\['weight'\] = values"):
+        dn.Dense(4, 4).weight = np.eye(4)
+
+
 def test_threads_may_share_a_model():
     model = dn.Sequential(dn.Dense(4, 300), dn.Tanh(), dn.Dense(300, 2))
     batches = [random.standard_normal((200 + index % 3, 4)) for index in range(200)]

@@ -1,5 +1,6 @@
 """Users' own layers train beside the built-in ones."""
 
+import functools
 import threading
 
 import numpy as np
@@ -117,6 +118,39 @@ def test_the_layer_of_the_manual_learns_alone():
     train(model, y=X * [1, 2, 3, 4], epochs=100, optimizer=dn.SGD(0.5), validation_data=(X, X))
     assert_close(gain, [1, 2, 3, 4])
     assert_close(dn.predict(model, X.tolist()), X * [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("declare", [property, functools.cached_property])
+def test_parameters_may_be_a_property(declare):
+    class Declared(Gain):
+        parameters = declare(lambda self: {"gain": self.gain})
+
+        def __init__(self, size):
+            self.gain = np.ones(size, np.float32)
+
+    model, expected = (dn.Sequential(kind(4)).astype(np.float64) for kind in (Declared, Gain))
+    assert train(model) == train(expected)
+    assert np.array_equal(model[0].gain, expected.parameters["0.gain"])
+
+
+@pytest.mark.parametrize("child", [Gain(4), dn.Dense(4, 4)], ids=repr)
+def test_an_own_layer_may_work_in_place_on_what_its_child_took_and_gave(child):
+    class Shortcut(Holder):
+        def forward(self, x, context):
+            y, backward = super().forward(x, context)
+            y *= 2
+            x += y
+            return x, lambda gradient: gradient + backward(2 * gradient)
+
+    assert dn.check_gradients(dn.Cost(dn.Sequential(dn.Dense(4, 4), Shortcut(child)), dn.MSE()), X, Y)
+
+
+def test_an_own_layer_may_give_whole_numbers():
+    class Square(dn.ParametricFunction):
+        def output(self, x):
+            return x * x
+
+    assert dn.predict(Square(), np.full((5, 1), 200, np.uint8)).tolist() == [[40_000]] * 5
 
 
 def test_children_are_found_by_attribute_and_see_the_training_mode():

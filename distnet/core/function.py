@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from .arrays import Batch, as_input, like_batch, map_batch, members
 from .context import Backward, Context
 from .conversion import convert
 from .errors import ShapeError
-from .tree import NamedArrays, Structure, matching, owned_arrays, walk
+from .tree import NamedArrays, Structure, matching, owned_arrays, split_name, walk
 
 
 @dataclass(eq=False)
@@ -43,6 +44,10 @@ class ParametricFunction:
 
     def __init_subclass__(cls) -> None:
         written = vars(cls)
+        for name in ("parameters", "buffers"):  # written as a property or a default, they are still the layer's own
+            if isinstance(written.get(name), property | cached_property | Mapping):
+                setattr(cls, f"own_{name}", written[name])
+                delattr(cls, name)
         if "forward" in written:
             cls._written_forward = written["forward"]
         elif "output" in written or "gradients" in written:
@@ -152,8 +157,10 @@ class ParametricFunction:
         It hands parameters' gradients to `context.add_gradient`, as its children's `backward` does.
         """
 
+        kept = map_batch(np.copy, x) if context.differentiates else x  # the caller may go on to change x in place
+
         def backward(output_gradient: Batch) -> Batch:
-            result = self.gradients(x, output_gradient)
+            result = self.gradients(kept, output_gradient)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
                 raise TypeError(f"{type(self).__name__}.gradients must return (input_gradient, {{name: gradient}})")
             parameters = self.parameters
@@ -165,24 +172,26 @@ class ParametricFunction:
                 context.add_gradient(parameters[name], gradient)
             return result[0]
 
-        return self.output(map_batch(np.copy, x)), backward
+        return self.output(x), backward
 
     def update(self, steps: Mapping[str, Any]) -> None:
         """Subtract `steps[name]` from each named parameter."""
-        parameters = self.parameters
+        parameters = self.parameters.copy()
         for name, step in steps.items():
             if name not in parameters:
                 raise KeyError(f"there is no parameter {name!r}; the names are {', '.join(parameters)}")
             if np.ndim(step) and np.shape(step) != parameters[name].shape:
                 raise ShapeError(f"{name!r} has shape {parameters[name].shape}, but its step has {np.shape(step)}")
         self.note_training()
-        for name in steps.keys() & self.own_parameters.keys():
-            self.own_parameters[name] -= steps[name]
-        for child_name, child in self.children().items():
-            prefix = f"{child_name}."
-            below = {name.removeprefix(prefix): step for name, step in steps.items() if name.startswith(prefix)}
-            if below := {name: step for name, step in below.items() if prefix + name not in self.own_parameters}:
-                child.update(below)
+        children, below = self.children(), defaultdict[str, dict[str, Any]](dict)
+        for name, step in steps.items():
+            if name in self.own_parameters:
+                self.own_parameters[name] -= step
+            else:
+                child, rest = split_name(name, children)
+                below[child][rest] = step
+        for child, childs_steps in below.items():
+            children[child].update(childs_steps)
 
     def without_final(self, normalization: str) -> ParametricFunction | None:
         """This function less a last "softmax" or "sigmoid", sharing its weights, if it ends in one."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Container, Iterable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class Watched:
     """An object whose settings are compiled into tapes, so that changing one must outdate them."""
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, np.ndarray) and getattr(self, "own_parameters", {}).get(name, value) is not value:
+            raise AttributeError(f"to change this parameter, write layer.parameters[{name!r}] = values")
         Structure.version += name in vars(self)
         super().__setattr__(name, value)
 
@@ -47,6 +49,14 @@ def owned_arrays(root: ParametricFunction, store: str) -> Iterator[tuple[str, Pa
             if id(array) not in seen:
                 seen.add(id(array))
                 yield prefix + name, function, name, array
+
+
+def split_name(name: str, children: Container[str]) -> tuple[str, str]:
+    """The child that `name` starts with, whose own name may hold dots, and the rest."""
+    for at, character in enumerate(name):
+        if character == "." and name[:at] in children:
+            return name[:at], name[at + 1 :]
+    raise KeyError(name)
 
 
 def matching(names: Iterable[str], pattern: str, purpose: str) -> list[str]:
@@ -74,12 +84,11 @@ class NamedArrays(MutableMapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         if name in self._own:
             return self._own[name]
-        for child_name, child in self._function.children().items():
-            if isinstance(name, str) and name.startswith(f"{child_name}."):
-                below = NamedArrays(child, self._store).get(name[len(child_name) + 1 :])
-                if below is not None:
-                    return below
-        raise KeyError(name)
+        children = self._function.children()
+        child, rest = split_name(str(name), children)
+        if (below := NamedArrays(children[child], self._store).get(rest)) is None:
+            raise KeyError(name)
+        return below
 
     def __setitem__(self, name: str, value: Any) -> None:
         current = self.get(name)

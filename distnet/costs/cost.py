@@ -90,9 +90,9 @@ class Cost:
     def check_scores(self, scores: Batch) -> None:
         """Raise if a softmax hides in the model, as in a layer of the user's, where the loss would repeat it."""
         if self.assumes_logits and isinstance(self.loss, CrossEntropy) and not isinstance(scores, tuple):
-            # Zeros and other round numbers can be logits that sum to 1 by design.
-            is_distribution = (scores > 0).all() and (abs(scores.sum(-1) - 1) < 4 * np.finfo(scores.dtype).eps).all()
-            if scores.ndim > 1 and scores.shape[-1] > 1 and is_distribution and (scores.round(4) != scores).any():
+            row = scores[(0,) * (scores.ndim - 1)] if scores.size and scores.ndim > 1 else np.zeros(1)
+            # Round numbers can be logits that sum to 1 by design.
+            if row.min() > 0 and abs(row.sum() - 1) < 5e-7 and (row.round(4) != row).any():
                 raise ValueError(
                     "the model's outputs are probabilities, but its last layer is not dn.Softmax, so CrossEntropy "
                     "would apply softmax twice; leave that step out, or pass from_logits=False to Cost "
@@ -163,6 +163,7 @@ class Cost:
         context.rows = context.local_rows = row_count(x)
         context.constants += members(x)
         estimate, backward = context.call("", self.scorer, x)
+        self.check_scores(estimate)
         return *self._mean(
             estimate if isinstance(estimate, tuple) else context.real(estimate), y, sample_weight
         ), backward
