@@ -98,7 +98,7 @@ def test_the_base_class_derives_forward_from_the_pair_and_the_pair_from_forward(
             (input_gradient, *gradients.values()), (expected[0], *expected[1].values()), strict=True
         ):
             assert_close(found, wanted)
-    assert np.array_equal(x, X)
+        assert np.array_equal(x, X)
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch_size": 2}], ids=str)

@@ -17,6 +17,7 @@ from .arrays import Batch, as_input, like_batch, map_batch, members
 from .context import Backward, Context
 from .conversion import convert
 from .errors import ShapeError
+from .foreign import own_copy
 from .tree import NamedArrays, Structure, matching, owned_arrays, split_name, walk
 
 
@@ -147,7 +148,7 @@ class ParametricFunction:
     def _run(self, x: Any, context: Context) -> tuple[Batch, Backward]:
         if self._written_forward is None:
             raise NotImplementedError(f"{type(self).__name__} must define output and gradients, or forward")
-        x = as_input(x, context.dtype)
+        x = own_copy(as_input(x, context.dtype))
         context.local_rows = context.rows = len(members(x)[0])
         return self._written_forward(x, context)
 
