@@ -168,7 +168,8 @@ def update(function: Callable[..., Any], outputs: tuple[np.ndarray, ...], *input
     if like.size == 0:
         return
     arranged = _arrange(inputs, outputs, like.shape, like.ndim)
-    work = _VECTOR_COST * len(inputs) * like.size // lanes_of(like.dtype)
+    streams = 1 + sum(isinstance(x, Summed) or np.size(x) > 1 for x in inputs)
+    work = _VECTOR_COST * streams * like.size // lanes_of(like.dtype)
     launch(_map, function, like, *arranged, work=work)
 
 

@@ -13,7 +13,9 @@ from .runtime.launch import Kernel
 from .runtime.tape import empty, launch
 from .runtime.threads import share
 from .runtime.tracing import traced
-from .vectors import broadcast, lanes, load, shifted, store, where
+from .vectors import broadcast, lanes, load, prefetch_to_write, shifted, store, where
+
+_TAPS_AT_ONCE, _PLACES_AHEAD = 16, 4
 
 
 @Kernel
@@ -37,11 +39,12 @@ def _sum(task: Any, windows: Any, out: Any, scale: float) -> None:
     base, places, taps, place_count, tap_count, channels = windows
     for place in range(*share(task, place_count)):
         target = shifted(out, place * channels)
-        for tap in range(tap_count):
-            source = shifted(base, places[place] + taps[tap])
+        for first in range(0, tap_count, _TAPS_AT_ONCE):
             for at in range(0, channels, lanes(base)):
-                so_far = load(target, at, channels - at) if tap else broadcast(base, 0)
-                store(target, at, so_far + load(source, at, channels - at) * scale, channels - at)
+                source, left, total = shifted(base, places[place] + at), channels - at, broadcast(base, 0)
+                for tap in range(first, min(first + _TAPS_AT_ONCE, tap_count)):
+                    total += load(source, taps[tap], left)
+                store(target, at, total * scale + load(target, at, left) if first else total * scale, left)
 
 
 @traced
@@ -58,6 +61,7 @@ def _spread(task: Any, windows: Any, pixels: Any, winners: Any, scale: float, im
             target = shifted(base, places[place] + taps[tap])
             for at in range(0, channels, lanes(base)):
                 source, left = place * channels + at, channels - at
+                prefetch_to_write(base, places[min(place + _PLACES_AHEAD, place_count)] + taps[tap] + at)
                 value = _if_winner(load(pixels, source, left) * scale, winners, source, left, tap)
                 store(target, at, value + load(target, at, left) if accumulate else value, left)
 

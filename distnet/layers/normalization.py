@@ -10,7 +10,7 @@ from ..core.arrays import numeric
 from ..core.context import Backward, Context
 from ..core.inference import blocks
 from ..core.layer import Layer, Shapes
-from ..kernels.elementwise import Summed, apply, converted, formula, identity, multiply, sum_columns, update
+from ..kernels.elementwise import Operand, Summed, apply, converted, formula, identity, multiply, sum_columns, update
 from ..kernels.functions import sqrt
 from ..kernels.normalization import layer_norm, layer_norm_gradient
 from ..kernels.runtime.tape import empty
@@ -19,7 +19,8 @@ from ..kernels.vectors import maximum, where
 
 @formula
 def _deviations(x: Any, centre: Any) -> Any:
-    return x - centre, (x - centre) * (x - centre)
+    deviation = x.astype(np.float64) - centre
+    return deviation, deviation * deviation
 
 
 @formula
@@ -88,10 +89,12 @@ class BatchNorm(_Normalization):
         return {"running_mean": (self.channels,), "running_variance": (self.channels,)}
 
     def _batch_statistics(self, x: np.ndarray, count: float, context: Context) -> tuple[np.ndarray, np.ndarray]:
-        """Squares are taken about a first estimate of the mean, so a large offset costs no digits."""
-        total = context.sum_over_ranks(converted(sum_columns(identity, x), np.float64))
-        centre, (mean, variance) = empty((self.channels,), x.dtype), empty((2, self.channels), np.float64)
-        update(multiply, (centre,), total[0], 1 / count)
+        """A large offset costs no digits: float32 is squared in float64, and float64 about a first mean."""
+        centre: Operand = 0.0
+        if x.dtype == np.float64:
+            total = context.sum_over_ranks(converted(sum_columns(identity, x), np.float64))
+            centre = apply(multiply, total[0], 1 / count)
+        mean, variance = empty((2, self.channels), np.float64)
         sums = context.sum_over_ranks(converted(sum_columns(_deviations, x, centre, count=2), np.float64))
         update(_moments, (mean, variance), centre, sums[0], sums[1], count)
         if context.updates_buffers:

@@ -16,8 +16,8 @@ from . import threads
 from .launch import Kernel
 from .workspace import Workspace, aligned_empty
 
-# Handing out a part costs about as much as this many vector operations.
-_WORK_PER_THREAD = 3000
+# Vector operations that repay handing out a part, also where its data must move between two caches.
+_WORK_PER_THREAD = 16_000
 
 
 class Tape:
