@@ -191,4 +191,6 @@ class Context:
 
     def shape_error(self, function: ParametricFunction, wanted: str, x: Batch) -> ShapeError:
         where = f"layer {self.path}, {function!r}," if self.path else repr(function)
-        return ShapeError(f"{where} takes {wanted}, but got shape {shape_of(x)}")
+        # Models are tried on one row first, and users would look in vain for an array of that shape.
+        shown = str(shape_of(x)).replace("(1,", "(batch,")
+        return ShapeError(f"{where} takes {wanted}, but got shape {shown}")

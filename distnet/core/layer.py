@@ -49,6 +49,9 @@ class Layer(Watched, ParametricFunction):
         vars(layer)["_serial"] = next(_layers_built)
         return layer
 
+    def __init__(self) -> None:
+        """Without this, a layer with no settings would take any argument, such as an axis, and ignore it."""
+
     def parameter_shapes(self) -> Shapes:
         return {}
 

@@ -159,22 +159,25 @@ def _multiply(task: Any, left: Any, right: Any, out: Any, slots: Any, sizes: Any
                             _write(finished, height, vectors, own, target, together, finish)
 
 
-def _runs(column_axes: int, *arrays: np.ndarray) -> tuple[int, int]:
-    """How many last axes make one evenly spaced run of columns in all arrays, and that run's length."""
-    axes, shape = 1, arrays[0].shape
-    while axes < column_axes and all(a.strides[-axes - 1] == a.strides[-axes] * shape[-axes] for a in arrays):
-        axes += 1
-    return axes, math.prod(shape[-axes:])
+def _slots(right: np.ndarray, out: np.ndarray, column_axes: int, finishes: bool) -> tuple[np.ndarray, int, int]:
+    """For each vector of columns: its lanes in use, its first column, and that column's offset in both arrays.
 
-
-def _slots(right: np.ndarray, out: np.ndarray, column_axes: int) -> np.ndarray:
-    """For each vector of columns: its lanes in use, its first column, and that column's offset in both arrays."""
-    size, length = lanes_of(out.dtype), _runs(column_axes, right, out)[1]
-    columns = math.prod(out.shape[-column_axes:])
-    firsts = np.add.outer(np.arange(0, columns, length), np.arange(0, length, size)).ravel()
+    Also both arrays' strides between a vector's lanes: 1, or any where the array can be transposed by squares.
+    """
+    size, tables = lanes_of(out.dtype), [offsets(array, slice(-column_axes, None)) for array in (right, out)]
+    gaps = np.diff(tables)
+    strides = gaps[:, 0].tolist()
+    length = 1 + int((gaps == gaps[:, :1]).all(0).argmin())  # of a run of evenly spaced columns
+    can_transpose = (
+        is_contiguous(right, -column_axes - 1),
+        out.ndim == column_axes + 1 and is_contiguous(out, 0) and not finishes,
+    )
+    if any(stride != 1 and not can for stride, can in zip(strides, can_transpose, strict=True)):
+        length = 1
+    firsts = np.add.outer(np.arange(0, gaps.shape[1], length), np.arange(0, length, size)).ravel()
     firsts = np.append(firsts, 0)  # the last panel looks one ahead
-    places = (offsets(array, slice(-column_axes, None))[firsts] for array in (right, out))
-    return np.stack([np.minimum(size, length - firsts % length), firsts, *places], axis=1)
+    slots = np.stack([np.minimum(size, length - firsts % length), firsts, *(table[firsts] for table in tables)], 1)
+    return (slots, strides[0], strides[1]) if length > 1 else (slots, 1, 1)
 
 
 def cost(density: float, rows: int, depth: int, runs: int, run_length: int, dtype: np.dtype) -> float:
@@ -208,27 +211,20 @@ def sparse_product(
     marks = empty(blocks.shape[:2], np.int64)
     launch(_mark, packable(left), rows, depth, blocks, marks, work=blocks.size // 4)
 
-    is_transposed = not is_contiguous(out, -1)
+    is_transposed = out.ndim == column_axes + 1 and out.strides[0] == out.itemsize
     is_plain_sum = bias is None and activation is None and not overlapping_rows
     whole = np.moveaxis(out, 0, -1) if is_transposed else out
     parts = partial_sums(whole, depth) if is_plain_sum else whole[None]
     target = np.moveaxis(parts, -1, 1) if is_transposed else parts
-    slots = _slots(right, target[0], column_axes)
+    slots, right_stride, out_stride = _slots(right, target[0], column_axes, finishes=not is_plain_sum)
     vectors = len(slots) - 1
     widest, block_rows = -(-vectors // -(-vectors // _WIDEST)), -(-rows // (16 * -(-rows // _MOST_ROWS))) * 16
-    column_stride = 1 if is_contiguous(right, -1) else right.strides[-1] // right.itemsize
-    out_strides = [target.strides[axis] // target.itemsize for axis in (-1, 0)]
+    split_stride = target.strides[0] // target.itemsize
     launch(
         _multiply,
         (blocks, marks),
-        (right, offsets(right, slice(-column_axes)), column_stride, right.shape[-column_axes - 1]),
-        (
-            target,
-            offsets(target, slice(1, -column_axes)),
-            out_strides[0] if is_transposed else 1,
-            out_strides[1],
-            overlapping_rows,
-        ),
+        (right, offsets(right, slice(-column_axes)), right_stride, right.shape[-column_axes - 1]),
+        (target, offsets(target, slice(1, -column_axes)), out_stride, split_stride, overlapping_rows),
         slots,
         (rows, depth, len(parts), vectors, widest, block_rows),
         (aligned_zeros((vectors * size,), out.dtype) if bias is None else bias, FUSABLE.index(activation), slope),

@@ -247,6 +247,7 @@ class Replica:
         """Leave the result in the model, and the whole state in the optimizer, on every rank."""
         self.synchronize()
         self.store()
+        self._passes, self._workspace = {}, Workspace()  # makes room for the whole state
         self.shares.give_back()
         self.strategy.close()
         self.is_open = False

@@ -67,17 +67,16 @@ class Shares:
     def whole_state(self) -> State:
         """All of the optimizer's state, on every rank. Ranks that each have their own average it."""
         strategy, whole = self._strategy, dict(self._optimizer.state)
-        group = strategy.owners if self._is_split else strategy.drifting
-        if group.size == 1:
+        if not self._is_split and strategy.drifting.size == 1:
             return whole
         whole |= {slot.name: {} for slot in strategy.layout.slots}
         for key in self._keys:
-            flat = aligned_zeros((strategy.layout.size,), strategy.layout.dtype)
-            for (_, span), state in zip(self._spans(), self._state, strict=True):
-                flat[slice(*span)] = state[key].reshape(-1)
-            group.sum_in_place(flat)  # of slices and zeros, so nothing is rounded
+            flat = strategy.gather(
+                [(span, state[key]) for (_, span), state in zip(self._spans(), self._state, strict=True)]
+            )
             if not self._is_split:
-                flat /= group.size
+                strategy.drifting.sum_in_place(flat)
+                flat /= strategy.drifting.size
             for name, view in strategy.layout.views(flat).items():
                 whole[name][key] = view
         return whole

@@ -12,7 +12,7 @@ from ...kernels.runtime.tape import Tape
 from ...kernels.runtime.workspace import Workspace
 from ..communicator import Communicator
 from ..memory import shared_bytes
-from .strategy import SQUARES, STATUS_SIZE, Options, Strategy
+from .strategy import SQUARES, STATUS_SIZE, Options, Strategy, filled
 
 _SPINS_BEFORE_YIELD = 4000
 
@@ -62,6 +62,13 @@ class NodeStrategy(Strategy):
 
     def sum_over_owners(self, value: float) -> float:
         return self.window.sum(value, column=0)
+
+    def gather(self, parts: list[tuple[Span, np.ndarray]]) -> np.ndarray:
+        meeting_place = filled(self.window.gradients[0], parts)  # the next step overwrites it anyway
+        self.window.wait()
+        whole = super().gather([((0, self.layout.size), meeting_place)])
+        self.window.wait()
+        return whole
 
     def publish(self) -> None:
         self.waiting += self.window.wait()

@@ -28,6 +28,12 @@ class Options:
     whole_parameters: bool = False
 
 
+def filled(flat: np.ndarray, parts: list[tuple[Span, np.ndarray]]) -> np.ndarray:
+    for span, values in parts:
+        flat[slice(*span)] = values.reshape(-1)
+    return flat
+
+
 class Strategy:
     """A step writes `gradient` and `status`, calls `exchange`, updates `owned` weights, and calls `publish`."""
 
@@ -66,6 +72,10 @@ class Strategy:
     def sum_over_owners(self, value: float) -> float:
         self.owners.sum_in_place(totals := np.array([value]))
         return float(totals[0])
+
+    def gather(self, parts: list[tuple[Span, np.ndarray]]) -> np.ndarray:
+        """Between steps, a new flat array with the parts that each of the `owners` gives."""
+        return filled(aligned_zeros((self.layout.size,), self.layout.dtype), parts)
 
     def publish(self) -> None:
         """Return once `weights` is whole on this rank."""
