@@ -7,7 +7,8 @@ import numpy as np
 from ...core.flat import Layout
 from ...kernels.runtime.workspace import aligned_zeros
 from ..communicator import Communicator
-from .strategy import SQUARES, STATUS_SIZE, Options, Strategy, Transfer
+from ..transfer import Transfer
+from .strategy import SQUARES, STATUS_SIZE, Options, Strategy
 
 
 class Allreduce(Strategy):
@@ -28,4 +29,6 @@ class Allreduce(Strategy):
             self.waiting += perf_counter() - start
             self._transfer.finish()
         self._check.replay()
+        if not self.status[SQUARES] < np.finfo(self.layout.dtype).max:
+            self._transfer.forget_rounding()
         return self.status.tolist()
