@@ -14,8 +14,6 @@ import time
 import numpy as np
 import pytest
 import safetensors.numpy
-
-import distnet as dn
 from support.problems import (
     STEPS_PER_EPOCH,
     arrays_of,
@@ -27,6 +25,8 @@ from support.problems import (
     perceptron,
     table,
 )
+
+import distnet as dn
 
 SIGNALS = signal.SIGUSR1, signal.SIGTERM, signal.SIGINT
 

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-
-import distnet as dn
 from support.launching import Job, run
 from support.problems import assert_close
+
+import distnet as dn
 
 SCRIPT = """
 import os, sys

@@ -5,7 +5,6 @@ import functools
 import numpy as np
 import pytest
 import torch
-
 from support.launching import run
 from support.problems import BATCH, ROWS, assert_close, full_recipe, perceptron, table
 

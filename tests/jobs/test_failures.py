@@ -5,7 +5,6 @@ import textwrap
 import time
 
 import pytest
-
 from support.launching import run, run_side_by_side
 
 PRELUDE = """

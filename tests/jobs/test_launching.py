@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import resumable
+from support.launching import PYTHONPATH, ROOT, mpiexec, run
+from support.problems import assert_close
 
 from distnet.distributed import cores
 from distnet.doctor import advice
 from distnet.doctor.findings import Exchange, Rank
-from support import resumable
-from support.launching import PYTHONPATH, ROOT, mpiexec, run
-from support.problems import assert_close
 
 DOCTOR = "import runpy; runpy.run_module('distnet', run_name='__main__')"
 TRAIN = "from support.problems import fit, perceptron; fit(perceptron(), checkpoint='run')"

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-
 from support import resumable
 from support.launching import Job, run, run_side_by_side
 from support.problems import assert_close

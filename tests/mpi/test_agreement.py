@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
-
-import distnet as dn
 from support.problems import (
     BATCH,
     ROWS,
@@ -19,6 +17,8 @@ from support.problems import (
     perceptron,
     table,
 )
+
+import distnet as dn
 
 pytestmark = pytest.mark.mpi(min_size=2)
 RANK, LAST = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size - 1

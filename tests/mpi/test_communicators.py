@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
+from support.problems import arrays_of, assert_close, fit, noisy_perceptron, perceptron, table
 
 import distnet as dn
-from support.problems import arrays_of, assert_close, fit, noisy_perceptron, perceptron, table
 
 pytestmark = pytest.mark.mpi(min_size=2)
 WORLD = MPI.COMM_WORLD

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
+from support.problems import arrays_of, assert_close, fit, network
 
 import distnet as dn
-from support.problems import arrays_of, assert_close, fit, network
 
 pytestmark = pytest.mark.mpi(min_size=2)
 
@@ -16,7 +16,7 @@ def merged(merge):
 
 
 ROW, SERIES, IMAGE = (4,), (6, 4), (4, 4, 4)
-ACTIVATIONS = "Identity Sigmoid Tanh ReLU LeakyReLU Softmax GELU SiLU Softplus".split()
+ACTIVATIONS = ["Identity", "Sigmoid", "Tanh", "ReLU", "LeakyReLU", "Softmax", "GELU", "SiLU", "Softplus"]
 LAYERS = {name: (getattr(dn, name), ROW) for name in ACTIVATIONS} | {
     "Dense": (lambda: dn.Dense(4, 3), ROW),
     "Conv1D": (lambda: dn.Conv1D(4, 3, 3, stride=2), SERIES),

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 from mpi4py import MPI
+from support.problems import assert_close, assert_identical, fit, full_recipe, network, perceptron
 
 import distnet as dn
-from support.problems import assert_close, assert_identical, fit, full_recipe, network, perceptron
 
 pytestmark = pytest.mark.mpi(min_size=2)
 WORLD = MPI.COMM_WORLD

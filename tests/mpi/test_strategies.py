@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
-
-import distnet as dn
 from support.problems import (
     ROWS,
     arrays_of,
@@ -18,6 +16,8 @@ from support.problems import (
     residual_network,
     table,
 )
+
+import distnet as dn
 
 pytestmark = pytest.mark.mpi(min_size=2)
 

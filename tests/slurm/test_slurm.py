@@ -10,7 +10,6 @@ import time
 
 import numpy as np
 import pytest
-
 from support import resumable
 from support.launching import PYTHONPATH, ROOT, mpiexec, run
 from support.problems import assert_identical

@@ -8,7 +8,6 @@ from typing import ClassVar
 import numpy as np
 
 from ...core.flat import Layout, Span
-from ...kernels.compression import compress, expand
 from ...kernels.elementwise import Summed
 from ...kernels.runtime.tape import Tape
 from ...kernels.runtime.workspace import Workspace, aligned_zeros
@@ -98,25 +97,3 @@ class Strategy:
             for span in spans:
                 total(square, self.gradient[slice(*span)], out, accumulate=True)
         return tape
-
-
-class Transfer:
-    """A sum of one array over some ranks: as it is, or in 16 bits with the rounding fed back."""
-
-    def __init__(self, communicator: Communicator, array: np.ndarray, compressed: bool) -> None:
-        self._communicator, self._sent = communicator, array
-        self._before, self._after = Tape(Workspace()), Tape(Workspace())
-        if compressed and communicator.size > 1:
-            self._sent = aligned_zeros(array.shape, np.uint16)
-            with self._before.recording(run=False):
-                compress(array, aligned_zeros(array.shape, array.dtype), self._sent)
-            with self._after.recording(run=False):
-                expand(self._sent, array)
-
-    def start(self) -> None:
-        self._before.replay()
-        self._is_done = self._communicator.start_sum(self._sent)
-
-    def finish(self) -> None:
-        self._communicator.wait_until(self._is_done)
-        self._after.replay()
