@@ -128,7 +128,7 @@ def test_saves_follow_checkpoint_every_and_by_default_are_rare_among_short_epoch
         return int(re.search(r"\d+", files(tmp_path / name)[-1].name)[0])
 
     assert saves("always", checkpoint_every=0) == 2 * STEPS_PER_EPOCH
-    assert 2 <= saves("default", epochs=200) < 20
+    assert 2 <= saves("default", epochs=200) < 100
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,13 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import mpi4py
 
@@ -72,6 +74,16 @@ def waiting_for_a_rank_that_never_started_mpi(timeout: float) -> None:
         faulthandler.cancel_dump_traceback_later()
 
 
+@functools.cache
+def _unlink_mpich_memory() -> None:
+    """MPICH 5 removes its file in /dev/shm only at a clean end. Every rank has mapped it by now, and needs no name."""
+    with contextlib.suppress(OSError):
+        for path in re.findall(
+            r" (/dev/shm/mpich_shm_\w+)$", Path("/proc/self/maps").read_text("latin-1"), re.MULTILINE
+        ):
+            os.unlink(path)
+
+
 def start(stall_timeout: float | None = None) -> None:
     """Start MPI, and refuse to go on as separate one-rank jobs."""
     launch = launcher.detect()
@@ -79,6 +91,7 @@ def start(stall_timeout: float | None = None) -> None:
         if launch and not _can_join(launch):
             raise _mismatch(launch, "that library cannot join such a job")
         waiting_for_a_rank_that_never_started_mpi(stall_timeout or default_stall_timeout())
+    _unlink_mpich_memory()
     if launch:
         launcher.mark_started(launch)
         size = MPI.COMM_WORLD.size

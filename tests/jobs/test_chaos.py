@@ -47,8 +47,10 @@ def is_alive(process):
         return False
 
 
-def files_in_shared_memory():
-    return {file for file in Path("/dev/shm").iterdir() if "distnet" in file.name or "mpich" in file.name}
+def named_shared_memory(processes):
+    """What these processes have mapped and the system would not free by itself when they die."""
+    maps = "".join(Path(f"/proc/{process}/maps").read_text() for process in processes)
+    return re.findall(r" rw-s .* (/\S+)$", maps, re.MULTILINE)
 
 
 def kill_once(folder, chance):
@@ -56,8 +58,9 @@ def kill_once(folder, chance):
     ranks = chance.randint(1, 4)
     job = Job(SCRIPT, ranks, folder, 10**9, chance.choice(["auto", "allreduce"]), "run")
     job.wait_for("training from step")
-    time.sleep(chance.uniform(0, 0.08))
     processes = [int(number) for number in re.findall(r"process (\d+);", job.output)]
+    mapped = named_shared_memory(processes)
+    time.sleep(chance.uniform(0, 0.2))
     os.kill(chance.choice(sorted(processes)), signal.SIGKILL)
 
     result = job.wait(timeout=10)
@@ -67,6 +70,7 @@ def kill_once(folder, chance):
     while any(map(is_alive, processes)):
         assert time.monotonic() < deadline, "a rank outlived its job"
         time.sleep(0.01)
+    assert not [path for path in mapped if os.path.exists(path)]
     for file in folder.glob("run/*.safetensors"):
         dn.load(file)
     return int(re.search(r"training from step (\d+);", result.output)[1]), any(folder.glob("run/.checkpoint-*"))
@@ -82,7 +86,7 @@ def finish_and_compare(folder, last_step):
 
 
 def test_kills_lose_nothing(tmp_path):
-    chance, before = random.Random(0), files_in_shared_memory()
+    chance = random.Random(0)
     run(SCRIPT, 3, tmp_path, 8, "auto", "run")  # compiles the kernels
     kills = int(os.environ.get("DISTNET_CHAOS_KILLS", 8))
     steps, in_saves = zip(*(kill_once(tmp_path, chance) for _ in range(kills)), strict=True)
@@ -90,7 +94,6 @@ def test_kills_lose_nothing(tmp_path):
     assert sorted(steps) == list(steps)
     assert steps[-1] > steps[0]
     finish_and_compare(tmp_path, steps[-1])
-    assert files_in_shared_memory() <= before
 
 
 def test_a_kill_in_the_middle_of_a_write_leaves_the_checkpoint_before_it(tmp_path):
