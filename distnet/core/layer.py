@@ -154,11 +154,12 @@ class Layer(Watched, ParametricFunction):
         return like_batch(x, results), gradients
 
     def forward(self, x: Batch, context: Context) -> tuple[Batch, Backward]:
-        output, backward = self.trace_checked(as_input(x, context.dtype), context)
+        x = as_input(x, context.dtype)
+        output, backward = self.trace_checked(map_batch(np.array, x) if context.differentiates else x, context)
 
         def checked_backward(output_gradient: Any) -> Batch:
             given = members(output_gradient) if isinstance(output, tuple) else (output_gradient,)
             return backward(self._fitting(output, [np.require(a, context.dtype, ("C", "A", "E")) for a in given]))
 
-        # The caller may change the output in place, and `backward` may need the original.
+        # The caller may change the input or the output in place, and `backward` may need the originals.
         return map_batch(np.array, output) if context.differentiates else output, checked_backward

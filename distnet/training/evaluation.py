@@ -101,6 +101,8 @@ def _score_own_rows(
         sums, prediction, ranking = runner.run(scoring, tuple(arrays))
         if not math.isfinite(sums[0]) and (blame := blame_rows(cost, dataset, Part(0, 0, numbers, arrays))):
             raise ValueError(blame)
+        if not totals:
+            cost.check_scores(ranking)
         y = arrays[dataset.input_count]
         y = y.reshape(cost.loss.target_shape(prediction.shape, y.shape))  # so that no metric broadcasts
         found = [sums, *(metric.sums(ranking if metric.ranks_classes else prediction, y) for metric in additive)]
@@ -187,7 +189,7 @@ def _predict(model: ParametricFunction, dataset: Dataset, out: Any, communicator
     sample = dataset.unpack(dataset.first_row or [np.zeros((1, *s.shape[1:]), s.dtype) for s in dataset.sources])[0]
     size, like = communicator.together(lambda: runner.measure(model, sample))
     result = map_batch(lambda y: np.empty((rows, *y.shape[1:]), y.dtype), like) if out is None else out
-    communicator.together(lambda: _check_out(result, like, rows))
+    communicator.together(lambda: None if out is None else _check_out(out, like, rows))
     is_direct = out is None or communicator.size == 1
     round_rows = max(
         1, rows if is_direct else communicator.size * size, _ROUND_BYTES // max(1, sum(y.nbytes for y in members(like)))
