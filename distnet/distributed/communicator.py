@@ -143,18 +143,12 @@ class Communicator:
         return [value]
 
     def start_sum(self, array: np.ndarray) -> Callable[[], bool]:
-        """Begin a sum in place, in the same order on every rank. The result says if it is done.
-
-        `uint16` arrays are summed as bfloat16.
-        """
+        """Begin a sum in place, in the same order on every rank. The result says if it is done."""
         return lambda: True
 
     def start_swap(self, sent: dict[int, np.ndarray], received: dict[int, np.ndarray], tag: int) -> Callable[[], bool]:
         """Begin to send and receive contiguous arrays, by rank. Swaps with different tags may start in any order."""
         return lambda: True
-
-    def progress(self) -> None:
-        """Let sums that were started move on."""
 
     @property
     def node(self) -> "Communicator":

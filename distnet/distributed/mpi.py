@@ -50,7 +50,11 @@ def _can_join(launch: launcher.Launch) -> bool:
     """False where starting MPI is known to abort, with a message that does not name the fix."""
     name, version = MPI.get_vendor()
     if name != "Open MPI":
-        return not launch.launcher.startswith("Open MPI")
+        build = MPI.Get_library_version().lower()  # MPICH lists the options that it was built with
+        lacks_pmix = "mpich configure:" in build and "pmix" not in build
+        if launch.launcher.startswith("Open MPI"):
+            return "pmix" in build
+        return not (lacks_pmix and "PMIX_RANK" in os.environ and "PMI_RANK" not in os.environ)
     if "PMIX_RANK" in os.environ or launch.launcher.startswith("Open MPI"):
         return True
     # Before version 5, Open MPI could be built to speak Slurm's or Cray's older protocols as well.

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import LaunchError
-from ..kernels.compression import add_compressed
 from . import cores, launcher
 from .communicator import Activity, Communicator
 from .mpi import MPI, abort
@@ -30,14 +29,6 @@ _IDLE_TEST_SECONDS = 2e-5  # a test of a request takes longer only if it moves d
 def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
     flat, step = array.reshape(-1), _MOST_BYTES // array.itemsize
     return (flat[start : start + step] for start in range(0, flat.size, step))
-
-
-@functools.cache
-def _bfloat16_sum() -> Any:
-    def add(term: Any, total: Any, _datatype: Any) -> None:
-        add_compressed(np.frombuffer(total, np.uint16), np.frombuffer(term, np.uint16))
-
-    return MPI.Op.Create(add, commute=True)
 
 
 class _Group(Communicator):
@@ -64,8 +55,7 @@ class _Group(Communicator):
             self.activity.waiting_since = None
 
     def start_sum(self, array: np.ndarray) -> Callable[[], bool]:
-        operation = _bfloat16_sum() if array.dtype == np.uint16 else MPI.SUM
-        requests = [self._comm.Iallreduce(MPI.IN_PLACE, piece, operation) for piece in _pieces(array)]
+        requests = [self._comm.Iallreduce(MPI.IN_PLACE, piece, MPI.SUM) for piece in _pieces(array)]
         return functools.partial(MPI.Request.Testall, requests)
 
     def start_swap(self, sent: dict[int, np.ndarray], received: dict[int, np.ndarray], tag: int) -> Callable[[], bool]:
@@ -76,9 +66,6 @@ class _Group(Communicator):
             for piece in _pieces(array)
         ]
         return functools.partial(MPI.Request.Testall, requests)
-
-    def progress(self) -> None:
-        self._comm.Iprobe()
 
     def sum_in_place(self, array: np.ndarray) -> None:
         self.wait_until(self.start_sum(array))

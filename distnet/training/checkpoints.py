@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import os
 from dataclasses import asdict
 from time import perf_counter
@@ -14,6 +15,7 @@ from ..data.dataset import differences
 from ..distributed.communicator import Communicator
 from ..distributed.strategies.strategy import SAVE, STOP
 from ..formats import architecture
+from ..formats.container import Tensors
 from ..formats.folder import CheckpointFolder
 from ..formats.model_file import RUN_PREFIX, arrays_of, model_tensors, set_arrays
 from .history import History
@@ -25,6 +27,7 @@ from .state import State, Tally, from_json, to_json
 
 _DEFAULT_SECONDS = 300
 _RUN_OVER_SAVE_TIME = 100  # so that saves which nobody asked for take 1% of a run
+_GUESSED_BYTES_A_SECOND = 2e8  # until a save has been timed
 
 
 class Checkpoints:
@@ -40,7 +43,8 @@ class Checkpoints:
         self.path, self.interrupts, self._plan = self._folder.path, interrupts, plan
         self._settings = json.loads(json.dumps(communicator.on_first_rank(plan.identity)))
         self._saved: tuple[int, int] | None = None  # the step and the last validated step in the newest file
-        self._schedule_next_save(0.0)
+        weight_bytes = sum(array.nbytes for array in plan.cost.estimator.parameters.values())
+        self._schedule_next_save(weight_bytes * (1 + len(plan.optimizer.state_names)) / _GUESSED_BYTES_A_SECOND)
 
     def _schedule_next_save(self, save_seconds: float) -> None:
         affordable = _RUN_OVER_SAVE_TIME * save_seconds
@@ -104,6 +108,8 @@ class Checkpoints:
         description, tensors = content
         if description.get("kind") != "checkpoint":
             raise FormatError(f"the newest file in {self.path} is a model, not a checkpoint; move it away")
+        if not all(isinstance(description.get(key), dict) for key in ("settings", "settings_now")):
+            raise FormatError(f"the checkpoint in {self.path} is incomplete: it has no settings")
         # Callbacks may have changed the very objects that are now passed again, as in a notebook.
         found = [
             differences(description[key], self._settings, "in the checkpoint", "now")
@@ -122,27 +128,38 @@ class Checkpoints:
         content = self._communicator.on_first_rank(self._read)
         return content and self._communicator.together(lambda: self._apply(state, *content))
 
-    def _apply(self, state: State, description: dict[str, Any], tensors: dict[str, Any]) -> Tally:
+    def _apply(self, state: State, description: dict[str, Any], tensors: Tensors) -> Tally:
+        optimizer, groups = state.optimizer, {"optimizer": {}, "snapshots": {}}  # type: ignore[var-annotated]
         try:
             run = from_json(description["run"])
-            tally, groups = Tally(**run["tally"]), {"optimizer": {}, "snapshots": {}}  # type: ignore[var-annotated]
             for group, outer, inner in run["arrays"]:
                 groups[group].setdefault(outer, {})[inner] = tensors[f"{RUN_PREFIX}{group}/{outer}/{inner}"]
             counts = [run["optimizer"][name] for name in ("step", "epoch", "position")]
-            restored = History(*run["history"]), run["memory"], run["metrics"], run["epoch"]
+            self._check_counts(*counts)
+            for name, arrays in groups["optimizer"].items():
+                if any(array.shape != tensors[name].shape for array in arrays.values()):
+                    raise ValueError(f"the optimizer's state does not have the shape of {name!r}")
+            tally, seen = Tally(**run["tally"]), (History(*run["history"]), run["memory"], run["metrics"], run["epoch"])
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise FormatError(f"the checkpoint in {self.path} is incomplete: {error!r}") from None
+
         set_arrays(state.model, model_tensors(tensors))
-        apply_changes(self._plan.cost, state.optimizer, tally.changes)
-        optimizer = state.optimizer
+        apply_changes(self._plan.cost, optimizer, tally.changes)
         optimizer.step, optimizer.epoch, optimizer.position = counts
         optimizer.state.clear()
         optimizer.state.update(groups["optimizer"])
-        state.history, state.memory, state.metrics, state.epoch = restored
-        state.snapshots = groups["snapshots"] if self._communicator.rank == 0 else {}
-        state.resumed = True
+        state.history, state.memory, state.metrics, state.epoch = seen
+        state.snapshots, state.resumed = groups["snapshots"] if self._communicator.rank == 0 else {}, True
         self._saved, self._settings = (optimizer.step, tally.reviewed_step), description["settings"]
         return tally
+
+    def _check_counts(self, step: int, epoch: int, position: Any) -> None:
+        place = position["rows"] if position else 0
+        limits = (step, 1 << 62), (epoch, 1 << 62), (place, self._plan.dataset.rows)
+        if not all(0 <= operator.index(count) < limit for count, limit in limits) or (
+            position and "order" not in position
+        ):
+            raise ValueError(f"step {step}, epoch {epoch} and row {place} are no position in this run")
 
     def close(self) -> None:
         self._folder.release()

@@ -53,7 +53,7 @@ class Tally:
 
 
 def _encode(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
         return {"__array__": value.tolist(), "dtype": value.dtype.name}
     if isinstance(value, np.generic):
         return value.item()
@@ -64,7 +64,11 @@ def to_json(value: Any) -> str:
     return json.dumps(value, default=_encode)
 
 
+def _decode(item: dict[str, Any]) -> Any:
+    if "__array__" in item and np.dtype(item["dtype"]).kind not in "fiub":
+        raise ValueError(f"an array of {item['dtype']} does not hold numbers")
+    return np.array(item["__array__"], item["dtype"]) if "__array__" in item else item
+
+
 def from_json(text: str) -> Any:
-    return json.loads(
-        text, object_hook=lambda item: np.array(item["__array__"], item["dtype"]) if "__array__" in item else item
-    )
+    return json.loads(text, object_hook=_decode)

@@ -1,4 +1,4 @@
-"""A job to interrupt: `python resumable.py FOLDER SECONDS_A_STEP [TIME_LIMIT]`. It ends by writing FOLDER/result.npz."""
+"""A job to interrupt: `python resumable.py FOLDER SECONDS_A_STEP [TIME_LIMIT]`. The result is FOLDER/result.npz."""
 
 import os
 import sys
