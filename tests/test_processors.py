@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
 TANH = """
 import sys, numpy as np, distnet as dn
@@ -47,10 +45,10 @@ def together(cache, *processors):
     return [output_of(process) for process in processes]
 
 
-@pytest.mark.parametrize("tests", [["test_kernels.py"], ["test_layers.py", "-k", "any_ or (training and onvolutions)"]])
-def test_kernels_and_layers_pass_on_avx2_alone(tests):
-    file = Path(__file__).with_name(tests[0])
-    assert " passed" in output_of(python("-m", "pytest", "-q", "-p", "no:cacheprovider", file, *tests[1:], **AVX2))
+def test_kernels_and_layers_pass_on_avx2_alone():
+    files = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_layers.py")]
+    chosen = "test_kernels or test_any_ or (training and onvolutions)"
+    assert " passed" in output_of(python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen, **AVX2))
 
 
 def test_bfloat16_trains_in_float32_and_says_so_on_avx2():
