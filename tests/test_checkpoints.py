@@ -85,6 +85,13 @@ def test_what_callbacks_remember_and_change_is_kept_and_no_validation_is_repeate
     assert seen == [7, 14, 21] * 2
 
 
+def test_a_long_history_is_kept_exactly(tmp_path):
+    settings = {"data": table(5), "epochs": 150, "validation_data": table(5, seed=1), "metrics": ["confusion_matrix"]}
+    first, again = (fit(perceptron(), checkpoint=tmp_path, **settings) for _ in range(2))
+    assert len(first["loss"]) == 150
+    assert repr((again, again.profile, again.validations)) == repr((first, first.profile, first.validations))
+
+
 def test_memory_that_cannot_be_saved_fails_at_once(tmp_path):
     with pytest.raises(TypeError, match=r"state\.memory must hold JSON"):
         trained(checkpoint=tmp_path, checkpoint_every=1e6, validation_callback=lambda s: s.memory.update(seen={1}))

@@ -78,7 +78,6 @@ def waiting_for_a_rank_that_never_started_mpi(timeout: float) -> None:
         faulthandler.cancel_dump_traceback_later()
 
 
-@functools.cache
 def _unlink_mpich_memory() -> None:
     """MPICH 5 removes its file in /dev/shm only at a clean end. Every rank has mapped it by now, and needs no name."""
     with contextlib.suppress(OSError):
@@ -90,16 +89,19 @@ def _unlink_mpich_memory() -> None:
 
 def start(stall_timeout: float | None = None) -> None:
     """Start MPI, and refuse to go on as separate one-rank jobs."""
-    launch = launcher.detect()
     if not MPI.Is_initialized():
-        if launch and not _can_join(launch):
+        if (launch := launcher.detect()) and not _can_join(launch):
             raise _mismatch(launch, "that library cannot join such a job")
         waiting_for_a_rank_that_never_started_mpi(stall_timeout or default_stall_timeout())
+    _settle_in()
+
+
+@functools.cache
+def _settle_in() -> None:
     _unlink_mpich_memory()
-    if launch:
+    if launch := launcher.detect():
         launcher.mark_started(launch)
-        size = MPI.COMM_WORLD.size
-        if size == 1 and (launch.size or launch.rank + 1) > 1:
+        if MPI.COMM_WORLD.size == 1 and (launch.size or launch.rank + 1) > 1:
             raise _mismatch(launch, f"each of the {launch.size or 'launched'} processes would train alone")
 
 

@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ class Watch:
         self.neighbours: dict[int, int] = {}  # the process number of each rank on this node
 
     def tick(self, now: float) -> None:
-        own = replace(self._activity)
+        own = Activity(**vars(self._activity).copy())  # at one instant, so that its count and name belong together
         if own.is_excused or compiling.is_set():
             self._excused_at = now
         while (message := self._receive()) is not None:

@@ -18,7 +18,7 @@ from ..formats import architecture
 from ..formats.container import Tensors
 from ..formats.folder import CheckpointFolder
 from ..formats.model_file import RUN_PREFIX, arrays_of, model_tensors, set_arrays
-from .history import History
+from . import packed_history
 from .hooks import apply_changes
 from .interrupts import Interrupts
 from .plan import Plan
@@ -26,7 +26,7 @@ from .replica import Replica
 from .state import State, Tally, from_json, to_json
 
 _DEFAULT_SECONDS = 300
-_RUN_OVER_SAVE_TIME = 100  # so that saves which nobody asked for take 1% of a run
+_TIMED_SHARE, _EPOCH_END_SHARE = 0.01, 0.005  # of a run, that saves which nobody asked for may take
 _GUESSED_BYTES_A_SECOND = 2e8  # until a save has been timed
 
 
@@ -47,11 +47,10 @@ class Checkpoints:
         self._schedule_next_save(weight_bytes * (1 + len(plan.optimizer.state_names)) / _GUESSED_BYTES_A_SECOND)
 
     def _schedule_next_save(self, save_seconds: float) -> None:
-        affordable = _RUN_OVER_SAVE_TIME * save_seconds
-        interval = max(_DEFAULT_SECONDS, affordable) if self._every is None else self._every
+        interval = max(_DEFAULT_SECONDS, save_seconds / _TIMED_SHARE) if self._every is None else self._every
         now = perf_counter() if self._communicator.rank == 0 else math.inf  # one clock decides
         self._save_seconds = save_seconds
-        self._due_at, self._due_at_epoch_end = now + interval, now + min(interval, affordable)
+        self._due_at, self._due_at_epoch_end = now + interval, now + min(interval, save_seconds / _EPOCH_END_SHARE)
 
     def vote(self, status: np.ndarray, ends_epoch: bool) -> None:
         """Add this rank's wish to save or to stop to the numbers that travel with the gradient."""
@@ -80,7 +79,7 @@ class Checkpoints:
         tensors |= {
             f"{RUN_PREFIX}{group}/{outer}/{inner}": groups[group][outer][inner] for group, outer, inner in index
         }
-        optimizer, history = state.optimizer, state.history
+        optimizer = state.optimizer
         run = {
             "tally": asdict(tally),
             "arrays": index,
@@ -88,7 +87,7 @@ class Checkpoints:
             "metrics": state.metrics,
             "epoch": state.epoch,
             "optimizer": {"step": optimizer.step, "epoch": optimizer.epoch, "position": optimizer.position},
-            "history": [history, history.profile, history.validations],
+            "history": packed_history.pack(state.history, tensors),
         }
         self._folder.write(
             {
@@ -139,7 +138,8 @@ class Checkpoints:
             for name, arrays in groups["optimizer"].items():
                 if any(array.shape != tensors[name].shape for array in arrays.values()):
                     raise ValueError(f"the optimizer's state does not have the shape of {name!r}")
-            tally, seen = Tally(**run["tally"]), (History(*run["history"]), run["memory"], run["metrics"], run["epoch"])
+            tally = Tally(**run["tally"])
+            seen = packed_history.unpack(run["history"], tensors), run["memory"], run["metrics"], run["epoch"]
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise FormatError(f"the checkpoint in {self.path} is incomplete: {error!r}") from None
 

@@ -62,7 +62,7 @@ class Trainer:
 
     def step(self, x: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Update the model from one batch, and return that batch's mean loss before the update."""
-        communicator, replica = resolve(self._comm), self._replica
+        communicator, replica = resolve(self._comm, self._timeout), self._replica
         if replica is None or not replica.is_open or self.optimizer.step % _STEPS_BETWEEN_COMPARISONS == 0:
             with communicator.operation("Trainer.step", self._timeout):
                 replica = self._replica = self._compare_and_open(communicator, x, y, sample_weight)
