@@ -1,5 +1,7 @@
 """However rows are stored, training, evaluation and prediction see the same ones."""
 
+import mmap
+import os
 import resource
 import socket
 import threading
@@ -13,7 +15,7 @@ import zarr
 from support.rows import Counting, classes, classifier, flat, trained
 
 import distnet as dn
-from distnet.data import feed, sources
+from distnet.data import feed, prefetch, sources
 
 X, Y = classes()
 
@@ -168,6 +170,26 @@ def test_the_next_rows_are_read_while_a_step_runs(monkeypatch):
     trained(x, Y, transform=wait_for_the_next_batch, max_steps=1)
     assert rows_read[-1] == 64
     assert x.threads - {threading.get_ident()}
+
+
+@pytest.mark.parametrize("fits_in_memory", [True, False])
+def test_the_pages_of_coming_rows_are_fetched_from_a_mapped_file(fits_in_memory, tmp_path, monkeypatch):
+    x, asked = np.load(saved(np.zeros((3000, 1100)), tmp_path / "x"), mmap_mode="r"), []
+    madvise, rows = prefetch._madvise, np.array([2999, 7, 1500, 0, 8])
+    monkeypatch.setattr(prefetch, "_madvise", lambda *call: asked.append((*call, madvise(*call))))
+    if not fits_in_memory:
+        monkeypatch.setattr(os, "sysconf", lambda _: 1000)
+    advisor = prefetch.PageAdvisor([dn.Concatenated(np.zeros((5, 1100)), x[5:1000], x[1000:])])
+    assert advisor.is_needed()
+    advisor.announce(rows)
+    advisor.close()
+    assert {status for *_, status in asked} == {0}
+    spans = [(start, start + size) for start, size, advice, _ in asked if advice == mmap.MADV_WILLNEED]
+    for value in (x[row, column:].ctypes.data for row in rows[rows >= 5] for column in (0, 600, 1099)):
+        assert any(start <= value < stop for start, stop in spans)
+    fetched = sum(stop - start for start, stop in spans) / x[:4].nbytes
+    assert 3 < fetched < 30 if fits_in_memory else fetched < 2
+    assert asked[-1][2] == (mmap.MADV_WILLNEED if fits_in_memory else mmap.MADV_NORMAL)
 
 
 def test_sources_that_share_a_file_position_and_a_buffer_are_read_one_at_a_time(monkeypatch):

@@ -111,3 +111,4 @@ class Feed:
 
     def close(self) -> None:
         self._reader_thread.shutdown(cancel_futures=True)
+        self._advisor.close()

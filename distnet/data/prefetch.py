@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import resource
 from collections import OrderedDict
 
@@ -10,7 +11,9 @@ import numpy as np
 from .sources import Source, places_by_run, read_rows
 
 _CACHE_BYTES = 160 << 20
-_BLOCKS_TO_STAY_ALERT = 16
+_BLOCKS_TO_STAY_ALERT, _RUN_BYTES = 16, 1 << 17
+_madvise = ctypes.CDLL(None).madvise  # unlike mmap's method, it lets other threads run
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class ChunkReader:
@@ -45,35 +48,67 @@ class ChunkReader:
 
 
 class PageAdvisor:
-    """Has the kernel fetch the pages of coming rows, for as long as the process is seen to touch the disk."""
+    """Has the kernel fetch the pages of coming rows, for as long as the process is seen to touch the disk.
+
+    Files that fit in memory are fetched in long runs, which fills the cache soonest. From others only the rows
+    themselves are read. Reading more than the files hold shows that a limit leaves less room than the machine has.
+    """
 
     def __init__(self, sources: list[Source]) -> None:
         self._tables = [pair for source in sources for pair in source.mapped_tables() if pair[1][:1].flags.c_contiguous]
-        self._disk_activity, self._alert = self._measure(), 1
-        self._madvise = ctypes.CDLL(None).madvise
-        self._madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-    @staticmethod
-    def _measure() -> int:
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        return usage.ru_majflt + usage.ru_inblock
+        self._bytes = sum(table.nbytes for _, table in self._tables)
+        self._first_usage = self._usage = resource.getrusage(resource.RUSAGE_SELF)
+        self._alert = 1
+        self._fetched_runs: set[int] | None = set()
 
     def is_needed(self) -> bool:
         """Asked once for each block of steps."""
         if not self._tables:
             return False
-        before, self._disk_activity = self._disk_activity, self._measure()
-        self._alert = _BLOCKS_TO_STAY_ALERT if self._disk_activity > before else self._alert - 1
+        before, now = self._usage, resource.getrusage(resource.RUSAGE_SELF)
+        has_read = (now.ru_majflt, now.ru_inblock) != (before.ru_majflt, before.ru_inblock)
+        self._usage, self._alert = now, _BLOCKS_TO_STAY_ALERT if has_read else self._alert - 1
         return self._alert >= 0
 
     def announce(self, rows: np.ndarray) -> None:
+        if self._fetched_runs is not None and not self._fits():
+            self._fetched_runs = None
+            self._advise_all(mmap.MADV_RANDOM)  # or each page that was missed would bring its neighbours
         rows = np.sort(rows)
         for first, table in self._tables:
             own = rows[slice(*np.searchsorted(rows, [first, first + len(table)]))] - first
-            if not len(own):
-                continue
             starts = table.ctypes.data + own * table.strides[0]
-            pages, ends = starts - starts % mmap.PAGESIZE, starts + table[:1].nbytes
-            pages, last = np.unique(pages[::-1], return_index=True)
-            for page, end in zip(pages.tolist(), ends[::-1][last].tolist(), strict=True):
-                self._madvise(page, end - page, mmap.MADV_WILLNEED)
+            for start, stop in self._spans(table, starts) if len(own) else ():
+                _madvise(start, stop - start, mmap.MADV_WILLNEED)
+
+    def close(self) -> None:
+        if self._fetched_runs is None:
+            self._advise_all(mmap.MADV_NORMAL)
+
+    def _spans(self, table: np.ndarray, starts: np.ndarray) -> list[tuple[int, int]]:
+        """What to fetch for rows at these addresses."""
+        stops = starts + table[:1].nbytes
+        if self._fetched_runs is None:
+            pages, last = np.unique((starts - starts % mmap.PAGESIZE)[::-1], return_index=True)
+            return list(zip(pages.tolist(), stops[::-1][last].tolist(), strict=True))
+        low, high = _page_bounds(table)
+        inside = np.minimum(
+            starts[:, None] + np.arange(0, table[:1].nbytes + _RUN_BYTES, _RUN_BYTES), stops[:, None] - 1
+        )
+        runs = set(np.unique(inside - inside % _RUN_BYTES).clip(low).tolist()) - self._fetched_runs
+        self._fetched_runs |= runs
+        return [(start, min(high, start - start % _RUN_BYTES + _RUN_BYTES)) for start in sorted(runs)]
+
+    def _fits(self) -> bool:
+        read = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - self._first_usage.ru_inblock)
+        return read < 1.2 * self._bytes < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+    def _advise_all(self, advice: int) -> None:
+        for _, table in self._tables:
+            low, high = _page_bounds(table)
+            _madvise(low, high - low, advice)
+
+
+def _page_bounds(table: np.ndarray) -> tuple[int, int]:
+    low, high = np.lib.array_utils.byte_bounds(table)
+    return low - low % mmap.PAGESIZE, high

@@ -84,7 +84,7 @@ class ArraySource(Source):
 
 
 class StoreSource(Source):
-    """Anything with a shape, a dtype and slices, which its own library reads."""
+    """Anything with a shape, a dtype and NumPy's indexing, which its own library reads."""
 
     def __init__(self, store: Any) -> None:
         self._store, self.shape, self.dtype = store, tuple(store.shape), np.dtype(store.dtype)
@@ -92,15 +92,14 @@ class StoreSource(Source):
         self.chunk_rows = first[0] if isinstance(first, tuple) else first
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
-        counts = np.diff(starts, append=len(rows))
-        for at, first, count in zip(starts.tolist(), rows[starts].tolist(), counts.tolist(), strict=True):
-            result[at : at + count] = self.read_range(first, first + count)
-        return result
+        # In some versions of HDF5 a selection's time grows with the square of its length.
+        return np.concatenate([self._select(part) for part in np.array_split(rows, 1 + len(rows) // 256)])
 
     def read_range(self, start: int, stop: int) -> np.ndarray:
-        return numeric(self._store[start:stop], "the stored array")
+        return self._select(slice(start, stop))
+
+    def _select(self, rows: np.ndarray | slice) -> np.ndarray:
+        return numeric(self._store[rows], "the stored array")
 
 
 def is_store(data: Any) -> bool:

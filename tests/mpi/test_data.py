@@ -144,7 +144,7 @@ def test_every_row_of_every_shard_has_equal_weight(split, micro_batch_size):
         def gradient(self, estimate, target):
             return np.ones_like(estimate)
 
-    model, rows = dn.Dense(len(X), 1).astype(np.float64), shard(split, np.eye(len(X)), np.zeros(len(X)))
+    model, rows = dn.Dense(len(X), 1).initialize(0).astype(np.float64), shard(split, np.eye(len(X)), np.zeros(len(X)))
     before = model.parameters["weight"].copy()
     settings = {"batch_size": 29, "epochs": 2, "micro_batch_size": micro_batch_size}
     dn.fit(dn.Cost(model, Mean()), rows, optimizer=dn.SGD(29.0), **settings)
