@@ -2,17 +2,33 @@
 
 from collections.abc import Callable, Iterator
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from ..kernels.compression import compress, expand
 from ..kernels.elementwise import Summed, add, update
+from ..kernels.quantization import TILE, quantize, restore, words_for
 from ..kernels.runtime.tape import Tape
 from ..kernels.runtime.workspace import Workspace, aligned_zeros
 from .communicator import Communicator
 
 _SMALLEST_SLICE_BYTES, _ALIGNMENT = 1 << 12, 32
 _BUSY_OVER_IDLE, _LONGEST_BURST_SECONDS = 4, 0.01
+
+
+class Rounding(NamedTuple):
+    """A shorter form for numbers on the wire."""
+
+    word: type[np.generic]
+    words_for: Callable[[int], int]
+    pack: Callable[[np.ndarray, np.ndarray, np.ndarray], None]
+    unpack: Callable[[np.ndarray, np.ndarray], None]
+    alignment: int = _ALIGNMENT
+
+
+BFLOAT16 = Rounding(np.uint16, int, compress, expand)
+FOUR_BITS = Rounding(np.uint32, words_for, quantize, restore, TILE)
 
 
 class Poller:
@@ -35,11 +51,18 @@ class Transfer:
     """Each rank adds up one slice and hands it to all, so it sends under twice the array on any number of ranks.
 
     MPI's own non-blocking sum takes twice as long on three hosts; it serves where slices would be tiny.
-    If `compressed`, slices travel in 16 bits, and what rounding loses is added to the next sum.
+    If `compressed`, slices travel as that `rounding`, and what it loses is added to the next sum.
     Transfers that are under way at once need different numbers, and must start in the same order on every rank.
     """
 
-    def __init__(self, communicator: Communicator, array: np.ndarray, compressed: bool, number: int = 0) -> None:
+    def __init__(
+        self,
+        communicator: Communicator,
+        array: np.ndarray,
+        compressed: bool,
+        number: int = 0,
+        rounding: Rounding = BFLOAT16,
+    ) -> None:
         self._communicator, self._array, self._tag = communicator, array, 2 * number
         rank, size = communicator.rank, communicator.size
         self._is_sliced = size > 1 and (compressed or array.nbytes >= size * _SMALLEST_SLICE_BYTES)
@@ -48,27 +71,28 @@ class Transfer:
         self._poll = Poller()
         if not self._is_sliced:
             return
-        step = -(-array.size // (size * _ALIGNMENT)) * _ALIGNMENT
-        slices = [slice(each * step, (each + 1) * step) for each in range(size)]
+        cuts = np.arange(1, size) * -(-array.size // (size * rounding.alignment)) * rounding.alignment
+        slices, residuals = np.split(array, cuts), np.split(self._residual, cuts)
+        wire = [np.zeros(rounding.words_for(each.size), rounding.word) for each in slices] if compressed else slices
         others = [(rank + distance) % size for distance in range(1, size)]  # so that not all begin with one rank
-        own, wire = slices[rank], aligned_zeros(array.shape, np.uint16) if compressed else array
-        received = aligned_zeros((size - 1, array[own].size), wire.dtype)
-        theirs = {other: wire[slices[other]] for other in others}
-        self._swaps = (theirs, dict(zip(others, received, strict=True))), (dict.fromkeys(others, wire[own]), theirs)
+        terms = aligned_zeros((size - 1, slices[rank].size), array.dtype)
+        received = [np.zeros_like(wire[rank]) for _ in others] if compressed else list(terms)
+        theirs = {other: wire[other] for other in others}
+        self._swaps = (theirs, dict(zip(others, received, strict=True))), (dict.fromkeys(others, wire[rank]), theirs)
 
         self._pack, self._add, self._unpack = (Tape(Workspace()) for _ in range(3))
         with self._pack.recording(run=False):
-            for part in (slice(own.start), slice(own.stop, None)) if compressed else ():
-                compress(array[part], self._residual[part], wire[part])
+            for other in others if compressed else ():
+                rounding.pack(slices[other], residuals[other], wire[other])
         with self._add.recording(run=False):
+            for words, term in zip(received, terms, strict=True) if compressed else ():
+                rounding.unpack(words, term)
+            update(add, (slices[rank],), slices[rank], Summed(terms))
             if compressed:
-                expand(received, received := aligned_zeros(received.shape, array.dtype))
-            update(add, (array[own],), array[own], Summed(received))
-            if compressed:
-                compress(array[own], self._residual[own], wire[own])
+                rounding.pack(slices[rank], residuals[rank], wire[rank])
         with self._unpack.recording(run=False):
-            if compressed:
-                expand(wire, array)
+            for words, each in zip(wire, slices, strict=True) if compressed else ():
+                rounding.unpack(words, each)
 
     def start(self) -> None:
         self._stages = self._run()

@@ -41,7 +41,12 @@ def test_the_hosts_hold_unequal_numbers_of_ranks(capsys):
 
 @pytest.mark.parametrize(
     ("dtype", "settings", "share"),
-    [(np.float64, {}, 1), (np.float32, {"compression": "bfloat16"}, 1 / 2), (np.float32, {"sync_every": 4}, 1 / 8)],
+    [
+        (np.float64, {}, 1),
+        (np.float32, {"compression": "bfloat16"}, 1 / 2),
+        (np.float32, {"sync_every": 4}, 1 / 4),
+        (np.float32, {"sync_every": 8}, 4.5 / 32 / 8),
+    ],
 )
 def test_a_gradient_crosses_the_network_once_for_each_host(dtype, settings, share):
     model = large().astype(dtype)
@@ -54,7 +59,7 @@ def test_a_gradient_crosses_the_network_once_for_each_host(dtype, settings, shar
         dn.world().barrier()
         each_step = (bytes_sent() - before) / 8
     least = 2 * (3 - 1) / 3 * share * sum(array.nbytes for array in model.parameters.values())
-    assert 0.95 * least < each_step < 1.2 * least
+    assert 0.95 * least < each_step < 1.1 * least + 5000
 
 
 def test_buckets_travel_while_backward_is_still_running():

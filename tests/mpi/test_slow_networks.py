@@ -6,16 +6,16 @@ from mpi4py import MPI
 from support.problems import arrays_of, assert_close, assert_same_on_every_rank, fit, network, perceptron, table
 
 import distnet as dn
-from distnet.distributed.transfer import Transfer
+from distnet.distributed.transfer import BFLOAT16, FOUR_BITS, Transfer
 
 pytestmark = pytest.mark.mpi(min_size=2)
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 
 
-def summed(array, compressed, steps=1):
+def summed(array, compressed, steps=1, rounding=BFLOAT16):
     buffer, total = np.empty_like(array), np.zeros(array.shape)
     with dn.world().operation("sum"):
-        transfer = Transfer(dn.world(), buffer, compressed)
+        transfer = Transfer(dn.world(), buffer, compressed, rounding=rounding)
         for _ in range(steps):
             buffer[...] = array
             transfer.start()
@@ -35,6 +35,19 @@ def test_sums(size, dtype):
     assert (once <= 2**-7 * abs(terms).sum(0)).all()
     assert (often <= 2**-7 * abs(terms).sum(0) / 19).all()  # what one sum rounds away, the next one carries
     assert size == 0 or once.max() > 1e-5
+
+
+@pytest.mark.parametrize("size", [0, 5, 1024, 100_003])
+def test_sums_in_four_bits(size):
+    terms = np.random.default_rng(0).uniform(-1, 1, (SIZE, size)).astype(np.float32)
+    terms[:, 2048:4096] *= 1e-6
+    terms[:, 4096:5120], terms[:, 5120:6144], terms[:, ::7] = 1e-42, 0, 0
+    exact, bound = terms.sum(0, np.float64), np.full(size, 2.2 * SIZE / 14)
+    bound[2048:6144] *= 1e-6
+    for steps in (1, 20):
+        found = summed(terms[RANK], True, steps, FOUR_BITS)
+        assert (abs(found - exact) <= bound / steps).all()
+        assert not found[::7].any()
 
 
 def test_16_bit_gradients_stay_close_to_exact_training(strategy):
@@ -91,11 +104,15 @@ def test_local_sgd_averages_every_few_steps_and_at_each_epochs_end(period, strat
     assert_close(arrays_of(model), local_sgd_by_hand(period, 103, 17, 2))
 
 
-def test_local_sgd_in_float32_is_the_same_to_16_bits_of_the_change():
+@pytest.mark.parametrize(
+    ("period", "settings", "tolerance"),
+    [(3, {}, 1e-5), (8, {}, 0.03), (8, {"compression": "bfloat16"}, 2e-3), (8, {"strategy": "allreduce"}, 1e-5)],
+)
+def test_local_sgd_in_float32_rounds_only_the_changes_of_long_periods(period, settings, tolerance):
     model = perceptron().astype(np.float32)
-    fit(model, optimizer=dn.SGD(0.1, momentum=0.5), shuffle=False, sync_every=3)
+    fit(model, optimizer=dn.SGD(0.1, momentum=0.5), shuffle=False, sync_every=period, **settings)
     assert_same_on_every_rank(arrays_of(model))
-    assert_close(arrays_of(model.astype(np.float64)), local_sgd_by_hand(3, 103, 17, 2), tolerance=5e-3)
+    assert_close(arrays_of(model.astype(np.float64)), local_sgd_by_hand(period, 103, 17, 2), tolerance)
 
 
 def test_local_sgd_resumes_and_follows_a_callbacks_weights(shared_folder):

@@ -18,7 +18,7 @@ from ...kernels.runtime.tape import Tape
 from ...kernels.runtime.workspace import Workspace
 from ..communicator import Communicator
 from ..memory import shared_bytes
-from ..transfer import Poller, Transfer
+from ..transfer import BFLOAT16, Poller, Rounding, Transfer
 from .node import Window
 
 _BUCKET_BYTES, _BUCKET_BYTES_FOR_EACH_RANK = 1 << 19, 1 << 14
@@ -55,7 +55,13 @@ class Buckets:
     """
 
     def __init__(
-        self, communicator: Communicator, layout: Layout, window: Window, compressed: bool, whole_parameters: bool
+        self,
+        communicator: Communicator,
+        layout: Layout,
+        window: Window,
+        compressed: bool,
+        whole_parameters: bool = False,
+        rounding: Rounding = BFLOAT16,
     ) -> None:
         node, senders = communicator.node, min(communicator.node_sizes)
         self.spans, self._node = bucket_spans(layout, communicator.size), node
@@ -68,7 +74,8 @@ class Buckets:
             with add_node.recording(run=False):
                 if node.size > 1:
                     assign(terms[node.rank], Summed(terms))
-            self._work.append((add_node, Transfer(communicator.across_nodes, terms[node.rank], compressed, number)))
+            transfer = Transfer(communicator.across_nodes, terms[node.rank], compressed, number, rounding)
+            self._work.append((add_node, transfer))
 
         counts = shared_bytes(communicator, 8 * node.size * WORDS_PER_MEMBER)
         if counts is None:

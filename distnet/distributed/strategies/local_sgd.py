@@ -12,10 +12,12 @@ from ...core.flat import Layout
 from ...kernels.elementwise import add, formula, update
 from ...kernels.runtime.workspace import aligned_zeros
 from ..communicator import Communicator
-from ..transfer import Transfer
+from ..transfer import BFLOAT16, FOUR_BITS, Transfer
 from .buckets import Buckets
 from .node import Window
 from .strategy import SQUARES, STATUS_SIZE, WEIGHT, Options, Strategy
+
+_SHORTEST_PERIOD_IN_FOUR_BITS = 8
 
 
 @formula
@@ -26,9 +28,9 @@ def _weighted_change(weights: Any, anchor: Any, share: Any) -> Any:
 class _Average:
     """`anchor` holds the weights that the ranks last agreed on. `move` adds every rank's `change` to it."""
 
-    def __init__(self, communicator: Communicator, layout: Layout, compressed: bool) -> None:
+    def __init__(self, communicator: Communicator, layout: Layout, options: Options) -> None:
         self.anchor, self.change = (aligned_zeros((layout.size,), layout.dtype) for _ in range(2))
-        self._transfer = Transfer(communicator, self.change, compressed)
+        self._transfer = Transfer(communicator, self.change, options.compression is not None)
 
     def move(self) -> None:
         self._transfer.start()
@@ -42,9 +44,12 @@ class _Average:
 class _NodeAverage:
     """The same with one anchor for each node, whose changes cross the network once."""
 
-    def __init__(self, communicator: Communicator, layout: Layout, compressed: bool, window: Window) -> None:
+    def __init__(self, communicator: Communicator, layout: Layout, options: Options, window: Window) -> None:
         self.anchor, self.change, self._window = window.weights, window.gradients[communicator.node.rank], window
-        self._buckets = Buckets(communicator, layout, window, compressed, whole_parameters=False)
+        # After some steps the ranks disagree by more than 4 bits lose, and the pause is then a seventh as long.
+        is_coarse = layout.dtype == np.float32 and (options.sync_every or 1) >= _SHORTEST_PERIOD_IN_FOUR_BITS
+        rounding = FOUR_BITS if is_coarse and not options.compression else BFLOAT16
+        self._buckets = Buckets(communicator, layout, window, is_coarse or bool(options.compression), rounding=rounding)
         self._owned = [slice(*span) for span in self._buckets.owned]
 
     def move(self) -> None:
@@ -66,14 +71,9 @@ class LocalSGD(Strategy):
         super().__init__(communicator, layout)
         self.status, self._period, self.drifting = np.zeros(STATUS_SIZE), options.sync_every or 1, communicator
         self.weights = aligned_zeros((layout.size,), layout.dtype)
-        # Next to the ranks' disagreement, 16 bits of their change lose nothing, and they halve the pause.
-        crosses_network = len(communicator.node_sizes) > 1 and layout.dtype == np.float32
-        compressed = options.compression is not None or crosses_network
         window = None if options.strategy == "allreduce" else Window.open(communicator, layout)
         self._average = (
-            _NodeAverage(communicator, layout, compressed, window)
-            if window
-            else _Average(communicator, layout, compressed)
+            _NodeAverage(communicator, layout, options, window) if window else _Average(communicator, layout, options)
         )
         self.gradient = self._average.change
         self._check = self._squares_tape(self.owned, self.status[SQUARES:])
@@ -94,7 +94,9 @@ class LocalSGD(Strategy):
         self._own_sum += self._own_weight
         self._total_sum += float(self.status[WEIGHT])
         if self._steps == self._period:
+            start = perf_counter()
             self.synchronize()
+            self.waiting += perf_counter() - start
 
     def is_in_sync(self) -> bool:
         return self._steps == 0
