@@ -57,6 +57,10 @@ VARIED = {
     "deep": Workload((20,), (48,) * 12 + (3,), 64, 32_000, "tanh", "mse"),
     "batch-16": Workload((100,), (200, 100, 5), 16, 16_000),
     "batch-4096": Workload((50,), (300, 300, 1), 4096, 81_920, "relu", "mse"),
+    "wide-tanh": Workload((500,), (1500, 1500, 20), 400, 8000, "tanh"),
+    "wide-16": Workload((600,), (1200, 1000, 10), 16, 1600),
+    "narrow-4096": Workload((8,), (24, 24, 24, 2), 4096, 409_600, "tanh", "mse"),
+    "thin": Workload((40, 40, 3), (32, 5), 32, 3200, convolutions=((8, 5), (12, 3))),
     "5x5": Workload((28, 28, 1), (100, 10), 64, 3200, convolutions=((20, 5), (50, 5))),
     "colour": Workload((32, 32, 3), (64, 10), 96, 2880, convolutions=((24, 3), (48, 3), (96, 3))),
 }
