@@ -114,7 +114,7 @@ def _time_optimizer(name: str, size: str) -> list[str]:
     parameter.grad = torch.tensor(gradient)
     optimizer = OPTIMIZERS[name][0]()
     piece = Piece("w", weights, gradient, gradient, optimizer.state_of("w", weights.shape, weights.dtype), ())
-    step = functools.partial(Updater(optimizer, [piece], (), weights.dtype).apply, 1.0)
+    step = functools.partial(Updater(optimizer, [piece], weights.dtype).apply, 1.0)
     return [compare(step, OPTIMIZERS[name][1]([parameter])), ""]
 
 

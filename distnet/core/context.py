@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from .function import ParametricFunction
 
 Backward = Callable[[Any], Any]
+OuterProduct = Callable[[np.ndarray, np.ndarray, np.ndarray], None]  # (x, dy, out): out = x.T @ dy
 
 
 def no_gradient(_output_gradient: Batch) -> None:
@@ -48,12 +50,14 @@ class Context:
     sum_in_place: Callable[[np.ndarray], None] | None = None
     # A rank with no rows runs one for the sake of the sums over ranks, and contributes nothing.
     stands_in: bool = False
-    # All three are keyed by the id of a parameter's array.
+    # All four are keyed by the id of a parameter's array.
     gradients: dict[int, np.ndarray] = field(default_factory=dict)
     written: set[int] = field(default_factory=set)
     working_copies: dict[int, np.ndarray] = field(default_factory=dict)
+    uses: Counter[int] = field(default_factory=Counter)
     differentiates: bool = False
     on_gradient: Callable[[int], None] | None = None
+    takes_factors: Callable[[np.ndarray, np.ndarray, np.ndarray, OuterProduct], bool] | None = None
     on_output: Callable[[str, ParametricFunction, Batch], None] | None = None
     path: str = ""
     stream: tuple[int, ...] = ()
@@ -102,8 +106,14 @@ class Context:
         if self.on_gradient:
             self.on_gradient(id(parameter))
 
+    def write_outer_product(self, parameter: np.ndarray, x: np.ndarray, dy: np.ndarray, write: OuterProduct) -> None:
+        """A gradient that is `x.T @ dy`, which a strategy may prefer to compute later, for all ranks' rows."""
+        if not (self.takes_factors and self.takes_factors(parameter, x, dy, write)):
+            self.write_gradient(parameter, lambda out: write(x, dy, out))
+
     def value(self, parameter: np.ndarray) -> np.ndarray:
         """Where a parameter's current value is: during `fit`, that may be the flat buffer."""
+        self.uses[id(parameter)] += 1
         return self.working_copies.get(id(parameter), parameter)
 
     def operand(self, array: np.ndarray, summed_axis: int) -> np.ndarray:

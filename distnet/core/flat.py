@@ -25,6 +25,10 @@ class Slot:
     def view(self, flat: np.ndarray) -> np.ndarray:
         return flat[self.start : self.stop].reshape(self.array.shape)
 
+    def overlap(self, span: Span) -> Span | None:
+        start, stop = max(span[0], self.start), min(span[1], self.stop)
+        return (start, stop) if start < stop else None
+
 
 class Layout:
     """The model's arrays are never moved or replaced, so every reference to one stays good."""

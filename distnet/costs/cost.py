@@ -206,7 +206,7 @@ class Cost:
                 raise NonFiniteError(f"the gradient of {slot.name!r} holds NaN or infinity; no weight was changed")
             state = optimizer.state_of(slot.name, weights.shape, layout.dtype)
             pieces.append(Piece(slot.name, weights, gradient, gradient, state, self.regularizers.get(slot.name, ())))
-        updater = Updater(optimizer, pieces, self.all_regularizers, layout.dtype)
+        updater = Updater(optimizer, pieces, layout.dtype)
         updater.apply(1.0)
         layout.store({piece.name: piece.weights for piece in pieces})
         optimizer.step += 1

@@ -9,7 +9,7 @@ from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES
 from .runtime.tape import launch
 from .runtime.threads import share
-from .vectors import lanes, load, load_as, prefetch, shifted, store
+from .vectors import lanes, load, load_as, prefetch, prefetch_to_write, shifted, store
 
 _BYTES_AHEAD = 4096
 
@@ -38,6 +38,20 @@ def _add(task: Any, table: Any, table_rows: int, numbers: Any, values: Any, rows
             for at in range(0, columns, lanes(table)):
                 value = load(values, row * columns + at, columns - at)
                 store(target, at, load(target, at, columns - at) + value, columns - at)
+
+
+@Kernel
+def _put(task: Any, table: Any, first: Any, values: Any, size: int, columns: int) -> None:
+    start, stop = share(task, size, 64)
+    target = shifted(table, first[0] * columns)
+    for at in range(start, stop, lanes(table)):
+        prefetch_to_write(target, at + 16 * lanes(table))
+        store(target, at, load(values, at, stop - at), stop - at)
+
+
+def put_rows(table: np.ndarray, first: np.ndarray, values: np.ndarray) -> None:
+    """Copy the rows of `values` into contiguous `table`, from the row that `first[0]` names at that time."""
+    launch(_put, table, first, values, values.size, values[0].size, work=values.size // 4)
 
 
 def can_take_from(table: np.ndarray) -> bool:

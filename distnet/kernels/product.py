@@ -42,6 +42,8 @@ def _list_lines(lines: Any, right: Any, start: int, stop: int, line: int, wanted
 
 @inlined
 def _activate_tile(out: Any, out_rows: Any, rows: int, columns: int, activation: int, slope: Any) -> None:
+    if out_rows[rows - 1] - out_rows[0] == (rows - 1) * columns:  # one run needs fewer, and whole, vectors
+        rows, columns = 1, rows * columns
     for row in range(rows):
         target = shifted(out, out_rows[row])
         at = 0

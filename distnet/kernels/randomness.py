@@ -1,7 +1,6 @@
 """Random numbers and orders as pure functions of a key, so any rank can compute any part of them."""
 
 import hashlib
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 from .runtime.launch import Kernel
 from .runtime.tape import empty, launch, unrecorded
 from .runtime.threads import share
-from .runtime.tracing import Value, traced
-from .vectors import lane_numbers, lanes, load, store, where
+from .runtime.tracing import Value, Variable, repeat_while, traced
+from .vectors import broadcast, lane_numbers, lanes, largest_lane, load, maximum, store, where
 
 _ROUNDS, _SMALLEST_SIDE = 8, 8
 
@@ -71,7 +70,6 @@ def apply_random(
     return out
 
 
-@traced
 def _scramble(high: Any, low: Any, side: Any, key: Any) -> Any:
     """A Feistel network: a permutation of the pairs of numbers below `side`."""
     for round_number in range(_ROUNDS):
@@ -81,15 +79,28 @@ def _scramble(high: Any, low: Any, side: Any, key: Any) -> Any:
     return high, low
 
 
+@traced
+def _walk(places: Any, sizes: Any, keys: Any) -> Any:
+    """Scramble each place again and again until it lands inside its size, which keeps it one to one."""
+    side = maximum(sizes.astype(np.float64).intrinsic("sqrt").astype(np.int64) + 1, _SMALLEST_SIDE)
+    first = (places.astype(np.float64) / side).astype(np.int64)
+    high, low, is_outside = Variable(first), Variable(places - first * side), Variable(places == places)
+    for _ in repeat_while(lambda: largest_lane(is_outside.value.astype(np.int64)) > 0):
+        moved = _scramble(high.value, low.value, side, keys)
+        high.value, low.value = (
+            where(is_outside.value, *pair) for pair in zip(moved, (high.value, low.value), strict=True)
+        )
+        is_outside.value = high.value * side + low.value >= sizes
+    return high.value * side + low.value
+
+
 @Kernel
-def _permute(task: Any, indices: Any, sizes: Any, groups: Any, stride: int, key: int, out: Any, count: int) -> None:
-    for at in range(*share(task, count)):
-        size, group_key = sizes[at * stride], _mix(key, groups[at * stride])
-        side = max(_SMALLEST_SIDE, int(math.sqrt(size)) + 1)
-        high, low = _scramble(indices[at] // side, indices[at] % side, side, group_key)
-        while high * side + low >= size:  # walking on until it lands inside keeps it one to one
-            high, low = _scramble(high, low, side, group_key)
-        out[at] = high * side + low
+def _permute(task: Any, indices: Any, sizes: Any, groups: Any, varies: int, key: int, out: Any, count: int) -> None:
+    start, stop = share(task, count, lanes(out))
+    for at in range(start, stop, lanes(out)):
+        size = load(sizes, at, stop - at, sizes[at]) if varies else broadcast(out, sizes[0])
+        group = load(groups, at, stop - at) if varies else broadcast(out, groups[0])
+        store(out, at, _walk(load(indices, at, stop - at), size, _mix(key, group)), stop - at)
 
 
 def permuted(indices: np.ndarray, sizes: np.ndarray | int, key: int, groups: np.ndarray | int = 0) -> np.ndarray:
@@ -100,5 +111,5 @@ def permuted(indices: np.ndarray, sizes: np.ndarray | int, key: int, groups: np.
     indices, sizes, groups = (np.ascontiguousarray(x, np.int64) for x in (indices, sizes, groups))
     out = np.empty_like(indices)
     with unrecorded():
-        launch(_permute, indices, sizes, groups, sizes.size > 1, key, out, indices.size, work=indices.size * 40)
+        launch(_permute, indices, sizes, groups, sizes.size > 1, key, out, indices.size, work=indices.size * 20)
     return out

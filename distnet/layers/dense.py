@@ -29,16 +29,16 @@ class Dense(Affine):
         parameter, operand = self.own_parameters["weight"], context.operand
         weight = context.value(parameter)
 
-        def weight_gradient(gradient: np.ndarray, out: np.ndarray) -> None:
-            if context.skips_zeros(x, self.inputs, self.outputs):
+        def weight_gradient(x: np.ndarray, gradient: np.ndarray, out: np.ndarray) -> None:
+            if context.skips_zeros(x, *out.shape):
                 sparse_product(as_rows(x).T, as_rows(gradient), out)
-            elif context.skips_zeros(gradient, self.outputs, self.inputs, rival=0.8):  # it writes transposed
+            elif context.skips_zeros(gradient, *out.T.shape, rival=0.8):  # it writes transposed
                 sparse_product(as_rows(gradient).T, as_rows(x), out.T)
             else:
                 product(operand(as_rows(x), 0).T, operand(as_rows(gradient), 0), out)
 
         def backward(gradient: np.ndarray) -> np.ndarray | None:
-            context.write_gradient(parameter, lambda out: weight_gradient(gradient, out))
+            context.write_outer_product(parameter, x, gradient, weight_gradient)
             return None if context.is_constant(x) else _times(gradient, weight, 1, context)
 
         return _times(x, weight, 0, context, **finish), backward

@@ -32,6 +32,10 @@ def _is_built_in(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, Rule) and type(optimizer).update is Rule.update
 
 
+def runs_users_code(optimizer: Optimizer, regularizers: Sequence[Any]) -> bool:
+    return not (_is_built_in(optimizer) and all(regularizer.is_built_in for regularizer in regularizers))
+
+
 def needs_whole_parameters(optimizer: Optimizer, regularizers: Sequence[Any]) -> bool:
     """A subclass that writes its own `update` does not inherit the right to slices."""
     declares = _is_built_in(optimizer) or not isinstance(optimizer, Rule) or "elementwise" in vars(type(optimizer))
@@ -45,7 +49,6 @@ class Updater:
         self,
         optimizer: Optimizer,
         pieces: list[Piece],
-        regularizers: Sequence[Any],
         dtype: np.dtype,
         sum_over_owners: Callable[[float], float] = float,
     ) -> None:
@@ -56,7 +59,6 @@ class Updater:
         self._squares, self._one = np.zeros(1), np.ones((), dtype)
         self._norm, self._step = Tape(Workspace()), Tape(Workspace())
         self.failure: str | None = None  # set where users' code produced NaN, which was then not applied
-        self.runs_users_code = not self._rule or not all(each.is_built_in for each in regularizers)
         with self._norm.recording(run=False):
             for piece in pieces if optimizer.clip_norm else ():
                 if piece.terms is not piece.gradient:
@@ -78,8 +80,8 @@ class Updater:
 
     def _trace(self, piece: Piece) -> None:
         scale, *coefficients = (self._numbers[index, ...] for index in range(len(self._numbers)))
-        gradient, runs_users_code = piece.terms, not (self._rule and all(r.is_built_in for r in piece.regularizers))
-        before = assign(empty(piece.weights.shape, piece.weights.dtype), piece.weights) if runs_users_code else None
+        gradient, may_fail = piece.terms, runs_users_code(self._optimizer, piece.regularizers)
+        before = assign(empty(piece.weights.shape, piece.weights.dtype), piece.weights) if may_fail else None
         if piece.regularizers or not self._rule:
             update(multiply, (piece.gradient,), gradient, scale)
             gradient, scale = piece.gradient, self._one

@@ -13,6 +13,7 @@ from ..costs.cost import Cost
 from ..data.dataset import Dataset
 from ..data.feed import Part
 from ..distributed.strategies import Strategy
+from ..distributed.strategies.factors import Factors
 from ..kernels.elementwise import assign
 from ..kernels.lookup import take_rows
 from ..kernels.runtime.tape import Tape, empty
@@ -41,10 +42,12 @@ class Pass:
         part: Part,
         batch_rows: int,
         is_last: bool,
+        factors: Factors | None,
     ) -> None:
         self._cost, self._strategy, self._context, self._profile = cost, strategy, context, profile
         self._unpack: Callable[[Any], Any] = dataset.unpack
-        self._batch_rows, self._is_last = batch_rows, is_last
+        self._batch_rows, self._is_last, self._workspace, self.factors = batch_rows, is_last, workspace, factors
+        context.takes_factors = factors.offer if factors else None
         self._gather, self._forward, self._backward = (Tape(workspace) for _ in range(3))
         self._is_recorded, self._place = False, context.place.data
         self._numbers = np.zeros(context.local_rows, np.int64)
@@ -87,5 +90,9 @@ class Pass:
             for key, unreached in context.gradients.items():
                 if key not in context.written:
                     assign(unreached, 0.0)
+        if self.factors and self.factors.slots:
+            self.factors.record(self._workspace)
+        else:
+            self.factors = None
         self._is_recorded = True
         self._profile.note_pass(loaded, forwarded, perf_counter())

@@ -25,10 +25,10 @@ from ..kernels.randomness import derive_key
 from ..kernels.runtime import processor
 from ..kernels.runtime.workspace import Workspace
 from ..optimizers.optimizer import Optimizer
-from ..optimizers.updater import Updater, needs_whole_parameters
+from ..optimizers.updater import Updater, needs_whole_parameters, runs_users_code
 from .checks import blame_rows
 from .passes import Pass
-from .profile import COMMUNICATION, UPDATE, Profile
+from .profile import BACKWARD, COMMUNICATION, UPDATE, Profile
 from .shares import Shares
 
 _MOST_PASSES = 32
@@ -100,19 +100,22 @@ class Replica:
         self.strategy.layout, self._version = layout, Structure.version
         self._passes: dict[Any, Pass] = {}
         self._workspace, self._weights = Workspace(), layout.views(self.strategy.weights)
-        self._updater = Updater(
-            self.optimizer,
-            self.shares.pieces(),
-            self.cost.all_regularizers,
-            layout.dtype,
-            self.strategy.sum_over_owners,
-        )
-        is_built_in = isinstance(self.cost.loss, BuiltInLoss) and all(
-            f.is_built_in for _, f in walk(self.cost.estimator)
-        )
-        self._borrows = (
-            self._may_borrow and is_built_in and not (layout.has_own_updates or self._updater.runs_users_code)
-        )
+        self._updaters: dict[Any, Updater] = {}
+        self.shares.follow_layout()
+        self._has_own_layers = not all(function.is_built_in for _, function in walk(self.cost.estimator))
+        self._updates_in_python = runs_users_code(self.optimizer, self.cost.all_regularizers)
+        is_watched = self._has_own_layers or self._updates_in_python or layout.has_own_updates
+        self._borrows = self._may_borrow and isinstance(self.cost.loss, BuiltInLoss) and not is_watched
+
+    def _updater(self) -> Updater:
+        """One for each set of gradients that arrive as factors, since those lie elsewhere."""
+        strategy = self.strategy
+        key = strategy.factors and strategy.factors.names
+        if key not in self._updaters:
+            self._updaters[key] = Updater(
+                self.optimizer, self.shares.pieces(), strategy.layout.dtype, strategy.sum_over_owners
+            )
+        return self._updaters[key]
 
     def refresh(self) -> None:
         """Follow changes to the model's layers or the optimizer's kind of state."""
@@ -149,8 +152,9 @@ class Replica:
                 written=set() if is_first else set(gradients),
                 working_copies={id(slot.array): self._weights[slot.name] for slot in slots if self._borrows},
             )
+            factors = strategy.factors_for(context) if is_first and is_last and not self._has_own_layers else None
             self._passes[key] = Pass(
-                self.cost, strategy, context, self._workspace, self.profile, dataset, part, batch_rows, is_last
+                self.cost, strategy, context, self._workspace, self.profile, dataset, part, batch_rows, is_last, factors
             )
         return self._passes[key]
 
@@ -164,13 +168,18 @@ class Replica:
         strategy, optimizer, profile = self.strategy, self.optimizer, self.profile
         strategy.status.fill(0)
         for part in parts:
-            self._pass_for(dataset, part, batch_rows, part is parts[0], part is parts[-1]).run(part, optimizer.step)
+            last = self._pass_for(dataset, part, batch_rows, part is parts[0], part is parts[-1])
+            last.run(part, optimizer.step)
+        strategy.factors = factors = last.factors
         if vote:
             vote(strategy.status)
 
         strategy.waiting = 0.0
         totals = strategy.exchange()
-        profile.note(COMMUNICATION, perf_counter(), strategy.waiting)
+        now = perf_counter()
+        profile.note(COMMUNICATION, now - factors.seconds if factors else now, strategy.waiting)
+        if factors:
+            profile.note(BACKWARD, now)
         if not (abs(totals[LOSS]) < np.inf and totals[SQUARES] < self._largest_squares):
             raise self._refusal(dataset, parts, totals)
 
@@ -179,13 +188,13 @@ class Replica:
             self.shares.load_weights()
         self._is_ahead_of_model = True
         if weight := strategy.gradient_weight(totals):
-            self._updater.apply(batch_rows / weight)
+            self._updater().apply(batch_rows / weight)
         optimizer.step += 1
         strategy.publish()
         if not self._borrows:
             self.store()
-            if self._updater.runs_users_code:
-                self.communicator.together(self._updater.raise_failure)
+            if self._updates_in_python:
+                self.communicator.together(self._updater().raise_failure)
         profile.note(UPDATE, perf_counter(), strategy.waiting)
         return totals
 

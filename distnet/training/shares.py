@@ -38,27 +38,31 @@ class Shares:
 
     def _spans(self) -> Iterator[tuple[Slot, Span]]:
         for slot in self._strategy.layout.slots:
-            for start, stop in self._strategy.owned:
-                if max(start, slot.start) < min(stop, slot.stop):
-                    yield slot, (max(start, slot.start), min(stop, slot.stop))
+            yield from ((slot, span) for span in map(slot.overlap, self._strategy.owned) if span)
 
     def pieces(self) -> list[Piece]:
         strategy, pieces = self._strategy, []
-        self._loads: list[tuple[np.ndarray, np.ndarray, slice | None]] = []
         for (slot, span), state in zip(self._spans(), self._state, strict=True):
             is_whole = span == (slot.start, slot.stop)
             shape = slot.array.shape if is_whole else (span[1] - span[0],)
-            weights, gradient = (flat[slice(*span)].reshape(shape) for flat in (strategy.weights, strategy.gradient))
-            terms = strategy.terms(span)
+            weights, terms = strategy.weights[slice(*span)].reshape(shape), strategy.terms(span)
+            gradient = (strategy.gradient[slice(*span)] if isinstance(terms, Summed) else terms).reshape(shape)
             summed = Summed(terms.terms.reshape(-1, *shape)) if isinstance(terms, Summed) else gradient
             arrays = {key: state[key].reshape(shape) for key in self._keys}
             pieces.append(
                 Piece(slot.name, weights, summed, gradient, arrays, self._cost.regularizers.get(slot.name, ()))
             )
-            self._loads.append(
-                (weights, slot.array, None if is_whole else slice(span[0] - slot.start, span[1] - slot.start))
-            )
         return pieces
+
+    def follow_layout(self) -> None:
+        """Learn which of the model's arrays each owned slice comes from."""
+        self._loads: list[tuple[np.ndarray, np.ndarray, slice | None]] = []
+        for slot, (start, stop) in self._spans():
+            if (start, stop) == (slot.start, slot.stop):
+                self._loads.append((slot.view(self._strategy.weights), slot.array, None))
+            else:
+                part = slice(start - slot.start, stop - slot.start)
+                self._loads.append((self._strategy.weights[start:stop], slot.array, part))
 
     def load_weights(self) -> None:
         for weights, array, part in self._loads:

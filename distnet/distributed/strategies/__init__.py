@@ -4,7 +4,8 @@ from ...core.flat import Layout
 from ..communicator import Communicator
 from .allreduce import Allreduce
 from .local_sgd import LocalSGD
-from .node import SharedMemory, Window
+from .node import Window
+from .shared_memory import SharedMemory
 from .strategy import Options, Strategy
 from .two_level import TwoLevel
 

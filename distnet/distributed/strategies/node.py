@@ -1,4 +1,4 @@
-"""Ranks on one node: each sums and updates its slice of the model in one pass over shared memory."""
+"""The memory that the ranks of a node train in."""
 
 from time import perf_counter
 from typing import Self
@@ -7,12 +7,9 @@ import numpy as np
 
 from ...core.flat import Layout, Span
 from ...kernels.barrier import WORDS_PER_MEMBER, Barrier
-from ...kernels.elementwise import Summed, assign
-from ...kernels.runtime.tape import Tape
-from ...kernels.runtime.workspace import Workspace
 from ..communicator import Communicator
 from ..memory import shared_bytes
-from .strategy import SQUARES, STATUS_SIZE, Options, Strategy, filled
+from .strategy import STATUS_SIZE, Strategy, filled
 
 _SPINS_BEFORE_YIELD = 4000
 
@@ -72,27 +69,3 @@ class NodeStrategy(Strategy):
 
     def publish(self) -> None:
         self.waiting += self.window.wait()
-
-
-class SharedMemory(NodeStrategy):
-    name = "shared memory"
-    keeps_weights_identical = True
-
-    def __init__(self, communicator: Communicator, layout: Layout, options: Options, window: Window) -> None:
-        super().__init__(communicator, layout, window)
-        self.owned = [layout.split((0, layout.size), communicator.size, options.whole_parameters)[communicator.rank]]
-        self.status, self._totals = window.statuses[communicator.rank], np.zeros(STATUS_SIZE)
-        # Each rank vouches for its own gradient, so that nothing is read twice after the barrier.
-        self._check = self._squares_tape([(0, layout.size)], self.status[SQUARES:])
-        self._add_statuses = Tape(Workspace())
-        with self._add_statuses.recording(run=False):
-            assign(self._totals, Summed(window.statuses))
-
-    def exchange(self) -> list[float]:
-        self._check.replay()
-        self.waiting += self.window.wait()
-        self._add_statuses.replay()
-        return self._totals.tolist()
-
-    def terms(self, span: Span) -> Summed:
-        return Summed(self.window.gradients[:, slice(*span)])

@@ -7,12 +7,14 @@ from typing import ClassVar
 
 import numpy as np
 
+from ...core.context import Context
 from ...core.flat import Layout, Span
 from ...kernels.elementwise import Summed
 from ...kernels.runtime.tape import Tape
 from ...kernels.runtime.workspace import Workspace, aligned_zeros
 from ...kernels.totals import square, total
 from ..communicator import SINGLE, Communicator
+from .factors import Factors
 
 # The numbers that ride along with a gradient, so that agreeing on them costs no further call.
 LOSS, WEIGHT, SQUARES, SAVE, STOP = range(5)
@@ -47,7 +49,12 @@ class Strategy:
         self.owned: list[Span] = [(0, layout.size)]
         self.owners = SINGLE  # the ranks whose `owned` spans make up one whole model
         self.drifting = SINGLE  # the ranks whose optimizer states differ
+        self.factors: Factors | None = None  # of this step's pass
         self.waiting = 0.0  # seconds spent on slower ranks, as far as they can be told from transfer
+
+    def factors_for(self, context: Context) -> Factors | None:
+        """For a pass over a whole batch through built-in layers: what takes dense gradients as factors, if any."""
+        return None
 
     def overlapping(self) -> AbstractContextManager[Callable[[int], None] | None]:
         """Surrounds the recording of backward. What it gives is told each parameter that was written."""

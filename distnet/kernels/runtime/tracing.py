@@ -215,7 +215,7 @@ def allocate(kind: ir.Type) -> ir.Value:
 def loop(start: int, stop: Value) -> Iterator[Value]:
     """`for index in loop(start, stop)` emits its body once, as a loop at run time."""
     counter = Variable(constant(start))
-    for _ in _while(lambda: counter.value < stop):
+    for _ in repeat_while(lambda: counter.value < stop):
         yield counter.value
         counter.value += 1
 
@@ -223,12 +223,12 @@ def loop(start: int, stop: Value) -> Iterator[Value]:
 def set_bits(word: Value) -> Iterator[Value]:
     """`for place in set_bits(word)` emits its body once, as a loop over the ones, lowest first."""
     left = Variable(word)
-    for _ in _while(lambda: left.value != 0):
+    for _ in repeat_while(lambda: left.value != 0):
         yield word.like(call(f"llvm.cttz.{word.suffix}", word.ir.type, left.value.ir, ir.IntType(1)(1)))
         left.value &= left.value - 1
 
 
-def _while(condition: Callable[[], Value]) -> Iterator[None]:
+def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
     test, body, end = (builder().append_basic_block() for _ in range(3))
     builder().branch(test)
     builder().position_at_end(test)
