@@ -29,9 +29,20 @@ def main() -> None:
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", default="1.5", help="of each timing")
+    parser.add_argument("--data", help="the folder of Fashion-MNIST, for workloads of 28x28 pixels")
+    parser.add_argument("--warm-up", default="1", help="epochs before the timing")
     arguments = parser.parse_args()
     names = list(VARIED) if arguments.workloads == ["varied"] else arguments.workloads or list(STANDARD)
-    common = [*names, "--seconds", arguments.seconds, "--precision", arguments.precision]
+    common = [
+        *names,
+        "--seconds",
+        arguments.seconds,
+        "--precision",
+        arguments.precision,
+        "--warm-up",
+        arguments.warm_up,
+    ]
+    common += ["--data", os.path.abspath(arguments.data)] if arguments.data else []
 
     runs: dict[str, list[dict[str, float]]] = {contender: [] for contender in arguments.contenders}
     for _ in range(arguments.repeats):

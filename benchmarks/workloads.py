@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from examples.fashion_mnist import load
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -17,6 +19,7 @@ class Workload:
     activation: str = "relu"
     loss: str = "cross-entropy"
     convolutions: tuple[tuple[int, int], ...] = ()  # channels and kernel size
+    fashion_mnist: str | None = None  # the folder of real images to use in place of noise
 
     def convolution_sizes(self) -> list[tuple[int, int, int]]:
         """Input channels, output channels and kernel size."""
@@ -39,6 +42,9 @@ class Workload:
         return 2 * (3 * sum(products) - products[0])
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.fashion_mnist:
+            x, y = load(self.fashion_mnist)[0]
+            return x[: self.rows].reshape(-1, *self.input_shape), y[: self.rows]
         random = np.random.default_rng(0)
         x = random.standard_normal((self.rows, *self.input_shape), np.float32)
         if self.loss == "mse":

@@ -4,6 +4,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..workloads import WORKLOADS, Workload
 
@@ -15,6 +16,8 @@ def parser() -> argparse.ArgumentParser:
     result.add_argument("workloads", nargs="+", choices=WORKLOADS)
     result.add_argument("--seconds", type=float, default=1.5)
     result.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
+    result.add_argument("--data", help="the folder of Fashion-MNIST")
+    result.add_argument("--warm-up", type=int, default=1, help="epochs")
     return result
 
 
@@ -32,8 +35,8 @@ def report(
 ) -> None:
     speeds = {}
     for name in arguments.workloads:
-        train = prepare(WORKLOADS[name])
-        train(1)
+        train = prepare(replace(WORKLOADS[name], fashion_mnist=arguments.data))
+        train(arguments.warm_up)
         first = _seconds(train, 1)
         epochs = from_first_rank(round(arguments.seconds / first))
         speeds[name] = WORKLOADS[name].rows * (epochs / _seconds(train, epochs) if epochs > 1 else 1 / first)

@@ -32,7 +32,7 @@ class Dense(Affine):
         def weight_gradient(x: np.ndarray, gradient: np.ndarray, out: np.ndarray) -> None:
             if context.skips_zeros(x, *out.shape):
                 sparse_product(as_rows(x).T, as_rows(gradient), out)
-            elif context.skips_zeros(gradient, *out.T.shape, rival=0.8):  # it writes transposed
+            elif context.skips_zeros(gradient, out.shape[1], len(out), rival=0.8):  # it writes transposed
                 sparse_product(as_rows(gradient).T, as_rows(x), out.T)
             else:
                 product(operand(as_rows(x), 0).T, operand(as_rows(gradient), 0), out)
