@@ -1,6 +1,9 @@
 """Losses, their weights, and regularizers."""
 
+import copy
+import gc
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -335,6 +338,42 @@ def test_max_norm_bounds_each_filter_and_leaves_a_zero_bias_alone():
         dn.MaxNorm(0.1).project(array)
     assert_close(np.linalg.norm(layer.parameters["weight"].reshape(-1, 5), axis=0), [0.1] * 5)
     assert not layer.parameters["bias"].any()
+
+
+def test_repeated_calls_follow_what_changes_between_them():
+    """Against a new cost on a copy, which has recorded nothing."""
+    cost, optimizer = dn.Cost(dense(), dn.Huber(), {"0.weight": dn.L2(0.1)}), dn.SGD(0.1, momentum=0.5)
+    for step, change in enumerate(
+        [
+            *[lambda: None] * 2,
+            lambda: cost.estimator.initialize(3),
+            lambda: setattr(cost.loss, "delta", 0.1),
+            lambda: setattr(cost, "loss", dn.MAE()),
+            lambda: cost.regularizers["0.weight"].append(dn.L1(0.1)),
+            lambda: setattr(optimizer, "clip_norm", 0.01),
+            lambda: optimizer.state.clear(),
+            lambda: fit(cost, X, VALUES, optimizer=optimizer),
+            lambda: cost.estimator.freeze("0.bias"),
+            lambda: cost.estimator.astype(np.float32),
+        ]
+    ):
+        change()
+        results = []
+        for each, its_optimizer in (copy.deepcopy((cost, optimizer)), (cost, optimizer)):
+            each.update(gradients := each.gradients(X + step, VALUES), its_optimizer)
+            results.append([gradients, each.value(X, VALUES), each.gradient_for_estimate(VALUES * step, VALUES)])
+        np.testing.assert_equal(*results)
+
+
+def test_a_cost_that_was_used_keeps_no_model_alive():
+    cost = dn.Cost(dn.Sequential(dense(), dn.Softmax()), dn.CrossEntropy())
+    cost.update(cost.gradients(X, LABELS), dn.Adam())
+    fit(cost, X, LABELS, validation_data=(X, LABELS))
+    layer = weakref.ref(cost.estimator[0][0])
+    del cost
+    for _ in range(3):  # each cache lets go of the next
+        gc.collect()
+    assert layer() is None
 
 
 def test_update_keeps_the_callers_gradients_and_refuses_bad_ones_whole():

@@ -211,17 +211,17 @@ def test_summary_takes_a_shape_for_each_input():
 @pytest.mark.parametrize(
     ("model", "shape", "words"),
     [
-        (dn.Sequential(dn.Dense(4, 3), dn.ReLU(), dn.Dense(5, 2)), (1, 4), ["layer 2,", "(batch, 5)", "(1, 3)"]),
-        (dn.Sequential(dn.Identity(), dn.Sequential(dn.Dense(3, 2))), (1, 4), ["layer 1.0,", "(batch, 3)", "(1, 4)"]),
-        (dn.Dense(1, 2), (1,), ["Dense", "(batch, 1)", "(1,)"]),
-        (dn.Conv2D(3, 4, 3), (1, 3, 8, 8), ["Conv2D", "(batch, height, width, 3)", "(1, 3, 8, 8)"]),
-        (dn.Conv2D(1, 4, 3), (1, 8, 8), ["Conv2D", "(batch, height, width, 1)", "(1, 8, 8)"]),
-        (dn.Conv2D(1, 4, 3, dilation=2), (1, 4, 9, 1), ["Conv2D", "(5, 5)", "(1, 4, 9, 1)"]),
-        (dn.Sequential(dn.Conv2D(1, 4, 3), dn.ReLU(), dn.MaxPool2D()), (1, 3, 3, 1), ["layer 2,", "(1, 1, 1, 4)"]),
-        (dn.BatchNorm(3), (1, 4), ["BatchNorm", "(batch, 3)", "(1, 4)"]),
-        (dn.Reshape(3, -1), (1, 4), ["Reshape", "(3, -1)", "(1, 4)"]),
-        (dn.Residual(dn.Dense(4, 1)), (1, 4), ["Residual", "shortcut=", "(1, 1)", "(1, 4)"]),
-        (dn.Add(), (1, 4), ["Add", "two or more", "(1, 4)"]),
+        (dn.Sequential(dn.Dense(4, 3), dn.ReLU(), dn.Dense(5, 2)), (1, 4), ["layer 2,", "(batch, 5)", "(batch, 3)"]),
+        (dn.Sequential(dn.Identity(), dn.Sequential(dn.Dense(3, 2))), (1, 4), ["layer 1.0,", "(batch, 3)", "(batch, 4)"]),
+        (dn.Dense(1, 2), (1,), ["Dense", "(batch, 1)", "(batch,)"]),
+        (dn.Conv2D(3, 4, 3), (1, 3, 8, 8), ["Conv2D", "(batch, height, width, 3)", "(batch, 3, 8, 8)"]),
+        (dn.Conv2D(1, 4, 3), (1, 8, 8), ["Conv2D", "(batch, height, width, 1)", "(batch, 8, 8)"]),
+        (dn.Conv2D(1, 4, 3, dilation=2), (1, 4, 9, 1), ["Conv2D", "(5, 5)", "(batch, 4, 9, 1)"]),
+        (dn.Sequential(dn.Conv2D(1, 4, 3), dn.ReLU(), dn.MaxPool2D()), (1, 3, 3, 1), ["layer 2,", "(batch, 1, 1, 4)"]),
+        (dn.BatchNorm(3), (1, 4), ["BatchNorm", "(batch, 3)", "(batch, 4)"]),
+        (dn.Reshape(3, -1), (1, 4), ["Reshape", "(3, -1)", "(batch, 4)"]),
+        (dn.Residual(dn.Dense(4, 1)), (1, 4), ["Residual", "shortcut=", "(batch, 1)", "(batch, 4)"]),
+        (dn.Add(), (1, 4), ["Add", "two or more", "(batch, 4)"]),
     ],
 )
 def test_a_shape_error_names_the_layer_and_both_shapes(model, shape, words):

@@ -46,8 +46,8 @@ def together(cache, *processors):
 
 
 def test_kernels_and_layers_pass_on_avx2_alone():
-    files = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_layers.py")]
-    chosen = "test_kernels or test_any_ or (training and onvolutions)"
+    files = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_shortcuts.py", "test_layers.py")]
+    chosen = "test_kernels or test_shortcuts or test_any_ or (training and onvolutions)"
     assert " passed" in output_of(python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen, **AVX2))
 
 

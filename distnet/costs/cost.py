@@ -1,28 +1,31 @@
 """A model tied to a loss and to regularizers."""
 
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core.arguments import flag, instance
-from ..core.arrays import Batch, as_input, members, numeric, row_count, shape_of
+from ..core.arrays import Batch, as_input, like_batch, members, numeric, row_count, shape_of
 from ..core.context import Context
-from ..core.errors import NonFiniteError, ShapeError
-from ..core.flat import Layout
+from ..core.differentiation import Arrays, differentiate
+from ..core.errors import ShapeError
 from ..core.function import ParametricFunction
+from ..core.inference import dtype_of
+from ..core.layer import Layer
 from ..core.settings import describe_model
 from ..core.tree import matching
-from ..kernels.elementwise import add, apply, formula, identity, multiply, update
-from ..kernels.runtime.tape import unrecorded
+from ..kernels.elementwise import add, apply, assign, formula, identity, multiply, update
+from ..kernels.runtime.tape import empty
 from ..kernels.totals import total
 from ..kernels.vectors import where
 from ..optimizers.optimizer import Optimizer
-from ..optimizers.updater import Piece, Updater
 from .check import central_differences
 from .cross_entropy import Classification, CrossEntropy
-from .loss import Loss, Shape, batched
+from .descent import Descent
+from .loss import BuiltInLoss, Loss, Shape, batched
 from .regularizers import Regularizer
 
 
@@ -126,29 +129,54 @@ class Cost:
             total(identity, counts, sums[1:2], 1 / math.prod(counts.shape[1:]), accumulate=True)
         return gradient
 
-    def _mean(self, estimate: Batch, target: Any, sample_weight: Any, **kind: bool) -> tuple[float, np.ndarray]:
-        """The cost of one whole batch, and its gradient by the estimate."""
-        target, rows, sums = numeric(target, "y"), row_count(estimate), np.zeros(2)
-        weights = None if sample_weight is None else numeric(sample_weight, "sample_weight")
+    def _run(
+        self, x: Batch, y: Any, sample_weight: Any, dtype: np.dtype, goal: str, training: bool = False
+    ) -> tuple[float, Any]:
+        """The cost of one whole batch, with the "gradients" of the parameters or, for an "estimate" x, its own."""
+        count, rows, target = len(members(x)), row_count(x), numeric(y, "y")
+        weights = () if sample_weight is None else (numeric(sample_weight, "sample_weight"),)
         if rows == 0:
             raise ValueError("the batch is empty; at least one row is needed")
-        for name, array in (("y", target), ("sample_weight", weights)):
-            if array is not None and len(array) != rows:
+        for name, array in zip(("y", "sample_weight"), (target, *weights), strict=False):
+            if len(array) != rows:
                 raise ShapeError(f"the batch has {rows} rows, but {name} has {len(array)}; they must match")
-        self.check_targets(shape_of(estimate), target, weights)
-        target = np.require(target, self.loss.target_type(target.dtype, estimate.dtype), ("C", "A"))
-        with unrecorded():
-            weights = None if weights is None else np.require(weights, estimate.dtype, ("C", "A"))
-            gradient = self.measure(estimate, target, weights, rows, sums, **kind)
-        loss, weight = sums.tolist()
-        return (loss / weight, gradient * (rows / weight)) if weight else (0.0, gradient * 0)
+        model = _NO_MODEL if goal == "estimate" else self.scorer
+        of_probabilities = self.estimates_probabilities if goal == "estimate" else self.scores_probabilities
+
+        def trace(arrays: Arrays, context: Context) -> Arrays:
+            estimate = like_batch(x, list(arrays[:count]))
+            if goal != "estimate":
+                context.constants += arrays[:count]
+                estimate, backward = context.call("", model, estimate)
+                estimate = estimate if isinstance(estimate, tuple) else context.real(estimate)
+            sums = assign(empty((2,), np.float64), 0.0)
+            gradient = self.measure(
+                estimate, arrays[count], arrays[-1] if weights else None, rows, sums, of_probabilities
+            )
+            if goal == "gradients":
+                backward(gradient)
+            return sums, gradient if goal == "estimate" else estimate
+
+        kinds = (self.loss.target_type(target.dtype, dtype), dtype)
+        arrays = (*members(x), *map(_as_kernels_read, (target, *weights), kinds))
+        # A tape refers to a user's loss, which may not be hashable, so its id cannot be reused.
+        loss = self.loss if isinstance(self.loss, BuiltInLoss) else id(self.loss)
+        key = loss, goal, of_probabilities, count, isinstance(x, tuple)
+        (sums, result), gradients = differentiate(model, arrays, trace, key, training)
+        summed_loss, weight = sums.tolist()
+        # Built-in losses give NaN for a target that they do not take.
+        if not (math.isfinite(summed_loss) and isinstance(self.loss, BuiltInLoss)):
+            self.check_targets(result.shape, target, *weights)
+        if goal != "estimate":
+            self.check_scores(result)
+        for array in () if weight == rows else (result, *gradients.values()):
+            array *= rows / weight if weight else 0
+        return summed_loss / weight if weight else 0.0, result if goal == "estimate" else gradients
 
     def _for_estimate(self, estimate: Any, target: Any) -> tuple[float, np.ndarray]:
         estimate = numeric(estimate, "estimate")
-        dtype = np.float32 if estimate.dtype.char == "f" else np.float64
-        return self._mean(
-            np.require(estimate, dtype, ("C", "A")), target, None, of_probabilities=self.estimates_probabilities
-        )
+        dtype = np.dtype(np.float32 if estimate.dtype.char == "f" else np.float64)
+        return self._run(_as_kernels_read(estimate, dtype), target, None, dtype, "estimate")
 
     def cost_for_estimate(self, estimate: Any, target: Any) -> float:
         """The mean loss of the estimator's output `estimate`, without the regularizers."""
@@ -158,26 +186,13 @@ class Cost:
         """The gradient of `cost_for_estimate`, ready for `estimator.gradients`."""
         return self._for_estimate(estimate, target)[1]
 
-    def _forward(self, x: Any, y: Any, sample_weight: Any, context: Context) -> tuple[float, np.ndarray, Any]:
-        x = as_input(x, context.dtype)
-        context.rows = context.local_rows = row_count(x)
-        context.constants += members(x)
-        estimate, backward = context.call("", self.scorer, x)
-        self.check_scores(estimate)
-        return *self._mean(
-            estimate if isinstance(estimate, tuple) else context.real(estimate), y, sample_weight
-        ), backward
-
     def gradients(self, x: Any, y: Any, *, sample_weight: Any = None, training: bool = False) -> dict[str, np.ndarray]:
         """Each parameter's gradient by backpropagation, without the regularizers.
 
         With `training`, dropout uses a fixed mask and batch norm uses the batch, keeping no statistics.
         """
-        context, gradients = Context.collecting(self.estimator, training=training)
-        with unrecorded():
-            _, gradient, backward = self._forward(x, y, sample_weight, context)
-            backward(gradient)
-        return gradients
+        dtype = dtype_of(self.scorer)
+        return self._run(as_input(x, dtype), y, sample_weight, dtype, "gradients", training)[1]
 
     def numerical_gradients(
         self, x: Any, y: Any, *, sample_weight: Any = None, training: bool = False
@@ -187,30 +202,25 @@ class Cost:
 
     def value(self, x: Any, y: Any, *, sample_weight: Any = None, training: bool = False) -> float:
         """The cost that `gradients` differentiates."""
-        with unrecorded():
-            return self._forward(x, y, sample_weight, Context(self.estimator.dtype, training))[0]
+        dtype = dtype_of(self.scorer)
+        return self._run(as_input(x, dtype), y, sample_weight, dtype, "value", training)[0]
 
     def update(self, gradients: Mapping[str, Any], optimizer: Optimizer) -> None:
         """One optimizer step, with each parameter's own regularizers, on this rank alone."""
-        instance("optimizer", optimizer, Optimizer, "dn.Adam()").attach(self.estimator)
-        layout, pieces = Layout(self.estimator), []
-        if unknown := sorted(gradients.keys() - self.estimator.parameters.keys()):
-            raise KeyError(
-                f"there is no parameter {unknown[0]!r}; the names are {', '.join(self.estimator.parameters)}"
-            )
-        for slot in (slot for slot in layout.slots if slot.name in gradients):
-            weights, gradient = (np.array(x, layout.dtype, order="C") for x in (slot.array, gradients[slot.name]))
-            if gradient.shape != weights.shape:
-                raise ShapeError(f"{slot.name!r} has shape {weights.shape}, but its gradient has {gradient.shape}")
-            if not np.isfinite(gradient).all():
-                raise NonFiniteError(f"the gradient of {slot.name!r} holds NaN or infinity; no weight was changed")
-            state = optimizer.state_of(slot.name, weights.shape, layout.dtype)
-            pieces.append(Piece(slot.name, weights, gradient, gradient, state, self.regularizers.get(slot.name, ())))
-        updater = Updater(optimizer, pieces, layout.dtype)
-        updater.apply(1.0)
-        layout.store({piece.name: piece.weights for piece in pieces})
-        optimizer.step += 1
-        updater.raise_failure()
+        setting = instance("optimizer", optimizer, Optimizer, "dn.Adam()"), gradients, self.regularizers
+        if self not in _descents or not _descents[self].still_fits(*setting):
+            _descents[self] = Descent(self.estimator, *setting)
+        _descents[self].step(gradients)
+
+
+# Kept outside the cost, so that it can still be copied and pickled.
+_descents: weakref.WeakKeyDictionary[Cost, Descent] = weakref.WeakKeyDictionary()
+_NO_MODEL = Layer()  # holds the tapes of losses on given estimates
+
+
+def _as_kernels_read(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    array = np.ascontiguousarray(array, dtype)
+    return array if array.flags.aligned else array.copy()
 
 
 def _spread(weights: np.ndarray, shape: Shape) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Run a block on a given number of distnet's threads."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import distnet as dn
+from distnet.kernels.runtime import tape
 from distnet.kernels.runtime.threads import set_thread_count, thread_count
 
 
@@ -12,6 +14,7 @@ def threads(count):
     before = thread_count()
     set_thread_count(count)
     try:
-        yield
+        with mock.patch.object(tape, "_WORK_PER_THREAD", 50):  # so that small arrays are shared out too
+            yield
     finally:
         set_thread_count(before)
