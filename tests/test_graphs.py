@@ -212,7 +212,11 @@ def test_summary_takes_a_shape_for_each_input():
     ("model", "shape", "words"),
     [
         (dn.Sequential(dn.Dense(4, 3), dn.ReLU(), dn.Dense(5, 2)), (1, 4), ["layer 2,", "(batch, 5)", "(batch, 3)"]),
-        (dn.Sequential(dn.Identity(), dn.Sequential(dn.Dense(3, 2))), (1, 4), ["layer 1.0,", "(batch, 3)", "(batch, 4)"]),
+        (
+            dn.Sequential(dn.Identity(), dn.Sequential(dn.Dense(3, 2))),
+            (1, 4),
+            ["layer 1.0,", "(batch, 3)", "(batch, 4)"],
+        ),
         (dn.Dense(1, 2), (1,), ["Dense", "(batch, 1)", "(batch,)"]),
         (dn.Conv2D(3, 4, 3), (1, 3, 8, 8), ["Conv2D", "(batch, height, width, 3)", "(batch, 3, 8, 8)"]),
         (dn.Conv2D(1, 4, 3), (1, 8, 8), ["Conv2D", "(batch, height, width, 1)", "(batch, 8, 8)"]),
