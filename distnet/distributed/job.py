@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import math
 import os
 import signal
 import socket
@@ -97,7 +98,8 @@ def _leave() -> None:
         from . import mpi, mpi_communicator
 
         if not mpi.has_started():
-            _mpi_world()  # the others may be waiting for this rank to start
+            mpi.start(math.inf)  # the others may be waiting for this rank, or may have long work of their own
+            _mpi_world()
         mpi_communicator.leave()
 
 

@@ -1,7 +1,6 @@
 """Load and start the MPI library. No other module imports mpi4py, and this one is imported on need."""
 
 import contextlib
-import faulthandler
 import functools
 import os
 import re
@@ -13,10 +12,10 @@ from pathlib import Path
 import mpi4py
 
 from ..core.errors import LaunchError
-from . import launcher
+from . import launcher, sentinel
 from .communicator import default_stall_timeout
 
-_SECONDS_TO_CONNECT = 10  # that starting MPI may take once every rank has arrived
+_SECONDS_TO_CONNECT = 5  # that starting MPI may take once every rank has arrived
 
 _before = mpi4py.rc.initialize, mpi4py.rc.finalize
 try:
@@ -69,21 +68,11 @@ def _speaks_only_pmix() -> bool:
     return f"ompi:version:full:{library().split()[-1]}" in build and not re.search("mca:pmix:(s1|s2|cray):", build)
 
 
-def waiting_for_a_rank_that_never_started_mpi(timeout: float) -> None:
-    """Named for the traceback that ends this process if some rank never gets here."""
-    faulthandler.dump_traceback_later(min(timeout, 1e6) + _SECONDS_TO_CONNECT, exit=True, file=2)
-    try:
-        MPI.Init_thread(MPI.THREAD_MULTIPLE)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
 def _unlink_mpich_memory() -> None:
     """MPICH 5 removes its file in /dev/shm only at a clean end. Every rank has mapped it by now, and needs no name."""
     with contextlib.suppress(OSError):
-        for path in re.findall(
-            r" (/dev/shm/mpich_shm_\w+)$", Path("/proc/self/maps").read_text("latin-1"), re.MULTILINE
-        ):
+        mapped = Path("/proc/self/maps").read_text("latin-1")
+        for path in re.findall(r" (/dev/shm/mpich_shm_\w+)\n", mapped):
             os.unlink(path)
 
 
@@ -92,7 +81,9 @@ def start(stall_timeout: float | None = None) -> None:
     if not MPI.Is_initialized():
         if (launch := launcher.detect()) and not _can_join(launch):
             raise _mismatch(launch, "that library cannot join such a job")
-        waiting_for_a_rank_that_never_started_mpi(stall_timeout or default_stall_timeout())
+        timeout = (stall_timeout or default_stall_timeout()) + _SECONDS_TO_CONNECT
+        with sentinel.watching(timeout, size=(launch and launch.size) or 0):
+            MPI.Init_thread(MPI.THREAD_MULTIPLE)
     _settle_in()
 
 

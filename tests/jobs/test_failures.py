@@ -9,8 +9,6 @@ from support.launching import run, run_side_by_side
 
 PRELUDE = """
 import ctypes, os, signal, sys, time
-import distnet as dn
-from support.problems import fit, network, perceptron, table
 
 rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])  # without starting MPI
 
@@ -26,6 +24,12 @@ def freeze():
 
 def sleep_with_the_interpreter_lock(seconds):
     ctypes.PyDLL(None).sleep(seconds)
+
+if rank == 1:
+    exec(sys.argv[1])
+
+import distnet as dn
+from support.problems import fit, network, perceptron, table
 
 def fit_with_fault(*fault, **settings):
     class Faulty(dn.ParametricFunction):
@@ -45,7 +49,13 @@ def fit_with_callback(*action):
 TRACEBACK = r"(?s)in fail\n.*ZeroDivisionError: the cause.*rank {} on \S+ failed"
 # The launcher kills the others at once. Open MPI's names the rank, and MPICH's only a process.
 LAUNCHERS_REPORT = r"rank 1\b|BAD TERMINATION"
+BEFORE_IMPORT = {"error before the import": "now(fail)", "exit before the import": "now(sys.exit)"}
 FATAL = {
+    "error before the import": (
+        "fit(perceptron())",
+        r"(?s)the cause.*(rank 1 on \S+ exited before|Process name: \S+,1\])",
+    ),
+    "exit before the import": ("fit(perceptron())", r"rank 1 on \S+ exited before it imported distnet"),
     "error before fit": ("rank == 1 and now(fail); fit(perceptron())", TRACEBACK.format(1)),
     "error while the others are busy": ("rank == 1 and now(fail); time.sleep(100)", TRACEBACK.format(1)),
     "error in a layer": ("fit_with_fault(fail)", TRACEBACK.format(1)),
@@ -94,7 +104,7 @@ FATAL = {
     ),
     "stuck before MPI starts": (
         "rank == 1 and now(time.sleep, 100); fit(perceptron(), stall_timeout=1)",
-        "waiting_for_a_rank_that_never_started_mpi",
+        r"to start MPI, but some rank has not done so after 6 s",
     ),
 }
 HARMLESS = {
@@ -139,12 +149,13 @@ HARMLESS = {
 def jobs(request, tmp_path_factory):
     # Compiling is excused from every time limit, so it is done beforehand.
     warm_up = "fit(perceptron()); dn.predict(perceptron(), table()[0]); fit_with_fault(int)"
-    run(PRELUDE + warm_up, 3, tmp_path_factory.mktemp("warm"))
+    run(PRELUDE + warm_up, 3, tmp_path_factory.mktemp("warm"), "")
     folder = tmp_path_factory.mktemp("jobs")
 
     def work(name):
         script = FATAL[name][0] if name in FATAL else HARMLESS[name]
-        return run(PRELUDE + textwrap.dedent(script), 3, folder, timeout=90, check=False), time.time()
+        early = BEFORE_IMPORT.get(name, "")
+        return run(PRELUDE + textwrap.dedent(script), 3, folder, early, timeout=90, check=False), time.time()
 
     yield from run_side_by_side(request, work)
 
@@ -154,7 +165,7 @@ def test_the_job_ends_soon_and_names_the_rank(name, jobs):
     result, ended = jobs[name].result()
     assert result.status not in (0, 75), result.output
     assert re.search(FATAL[name][1], result.output), result.output
-    allowance = 10 * (name == "stuck before MPI starts")  # for MPI to connect the ranks
+    allowance = 10 * ("before the import" in name or "before MPI" in name)  # other ranks are still starting up
     assert ended - float(re.search("fault at (.*?);", result.output)[1]) < 10 + allowance
 
 
