@@ -46,12 +46,15 @@ def _pixels(images: Any, place: Any, side: int) -> list[list[Pointer]]:
     """A square of pixels. Those outside the image are all the one spare pixel."""
     (base, spare, height, width, channels, top, left), (image, tile_row, tile_column) = images, place
 
-    def pixel(y: Value, x: Value) -> Pointer:
-        is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-        inside = base + ((image * height + y) * width + x) * channels
+    y, x = 2 * tile_row - top, 2 * tile_column - left
+    corner = base + ((image * height + y) * width + x) * channels
+
+    def pixel(i: int, j: int) -> Pointer:
+        is_inside = ((y + i).view(np.uint64) < height) & ((x + j).view(np.uint64) < width)  # and not negative
+        inside = corner + i * (width * channels) + j * channels
         return Pointer(builder().select(is_inside.ir, inside.ir, spare.ir), base.dtype)
 
-    return [[pixel(2 * tile_row + i - top, 2 * tile_column + j - left) for j in range(side)] for i in range(side)]
+    return [[pixel(i, j) for j in range(side)] for i in range(side)]
 
 
 def _vectors(like: Pointer, channels: Value, run: Callable[[Value, Value | None], None]) -> None:
@@ -192,6 +195,14 @@ def _place(index: int, grid: Any) -> Any:
     return index // (grid[0] * grid[1]), index // grid[1] % grid[0], index % grid[1]
 
 
+@inlined
+def _next(place: Any, grid: Any) -> Any:
+    image, row, column = place
+    if column + 1 < grid[1]:
+        return image, row, column + 1
+    return (image, row + 1, 0) if row + 1 < grid[0] else (image + 1, 0, 0)
+
+
 @Kernel
 def _convolve(task: Any, x: Any, y: Any, kernel: Any, scratch: Any, tables: Any, grid: Any, finish: Any) -> None:
     rows, steps, out_rows, zeros = tables
@@ -200,11 +211,15 @@ def _convolve(task: Any, x: Any, y: Any, kernel: Any, scratch: Any, tables: Any,
         first, last = share((worker, scratch[2]), grid[2])
         for start in range(first, last, _BLOCK):
             count = min(_BLOCK, last - start)
+            place = _place(start, grid)
             for row in range(count + count % 2):  # a tile has an even number of rows
-                _transform_patch(x, _place(start + min(row, count - 1), grid), patches, row)
+                _transform_patch(x, place, patches, row)
+                place = _next(place, grid) if row + 1 < count else place
             _multiply(16, (patches, rows, steps, x[4]), kernel, (products, out_rows), count, y[4], zeros, False)
+            place = _place(start, grid)
             for row in range(count):
-                _write_outputs(products, row, y, _place(start + row, grid), finish)
+                _write_outputs(products, row, y, place, finish)
+                place = _next(place, grid)
 
 
 @Kernel
@@ -217,8 +232,10 @@ def _correlate(task: Any, x: Any, gradient: Any, sums: Any, splits: int, scratch
             first, last = share((item // 4, splits), grid[2])
             for start in range(first, last, _GRADIENT_BLOCK):
                 count = min(_GRADIENT_BLOCK, last - start)
+                place = _place(start, grid)
                 for row in range(count):
-                    _transform_quarter(item % 4, x, gradient, _place(start + row, grid), patches, outputs, row)
+                    _transform_quarter(item % 4, x, gradient, place, patches, outputs, row)
+                    place = _next(place, grid)
                 target = _part_of(sums, 4 * item), out_rows
                 _multiply(4, (patches, rows, steps, count), outputs, target, x[4], gradient[4], zeros, start > first)
 
