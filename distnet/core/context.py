@@ -63,7 +63,7 @@ class Context:
     stream: tuple[int, ...] = ()
     draws: int = 0
     constants: list[np.ndarray] = field(default_factory=list)
-    _densities: list[tuple[weakref.ref[np.ndarray], float]] = field(default_factory=list)
+    _densities: dict[int, tuple[weakref.ref[np.ndarray], float]] = field(default_factory=dict)
 
     @classmethod
     def collecting(cls, function: ParametricFunction, **settings: Any) -> tuple[Context, dict[str, np.ndarray]]:
@@ -135,13 +135,13 @@ class Context:
 
     def density(self, array: np.ndarray) -> float:
         """The share of numbers that are likely not zero. It follows from the layers, never from the data."""
-        return next((share for known, share in reversed(self._densities) if known() is array), 1.0)
+        known = self._densities.get(id(array))
+        return known[1] if known and known[0]() is array else 1.0
 
     def thinned(self, array: np.ndarray, density: float) -> np.ndarray:
         """Note the array's `density`, so that products may skip its zeros."""
         if density < 1:
-            self._densities = [(known, share) for known, share in self._densities if known() is not None]
-            self._densities.append((weakref.ref(array), density))
+            self._densities[id(array)] = weakref.ref(array), density
         return array
 
     def skips_zeros(self, left: np.ndarray, rows: int, columns: int, runs: int = 1, rival: float = 1) -> bool:

@@ -3,7 +3,6 @@
 import math
 import mmap
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,12 +25,6 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return aligned_empty(shape, dtype, np.zeros)
 
 
-@dataclass
-class _Block:
-    memory: np.ndarray
-    lease: weakref.ref[np.ndarray]
-
-
 class Workspace:
     """Hands out arrays; a block is free again once its array and all views of it are gone.
 
@@ -40,20 +33,24 @@ class Workspace:
     """
 
     def __init__(self) -> None:
-        self._blocks: list[_Block] = []
+        self._free: dict[int, list[np.ndarray]] = {}  # by size
+        self._leases: dict[int, weakref.ref[np.ndarray]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
-        fitting = (b for b in self._blocks if size <= len(b.memory) <= 4 * size + mmap.PAGESIZE)
-        block = min((b for b in fitting if b.lease() is None), key=lambda b: len(b.memory), default=None)
-        memory = block.memory if block else aligned_zeros((size,), np.uint8)
+        size, leases = max(1, math.prod(shape) * np.dtype(dtype).itemsize), self._leases
+        fitting = (each for each, blocks in self._free.items() if blocks and size <= each <= 4 * size + mmap.PAGESIZE)
+        blocks = self._free.setdefault(min(fitting, default=size), [])
+        block = blocks.pop() if blocks else aligned_zeros((size,), np.uint8)
         # Behind a memoryview, so that NumPy makes the lease the base of every view.
-        lease = np.frombuffer(memory.data, np.uint8)
-        if block:
-            block.lease = weakref.ref(lease)
-        else:
-            self._blocks.append(_Block(memory, weakref.ref(lease)))
+        lease = np.frombuffer(block.data, np.uint8)
+        key = id(lease)
+
+        def give_back(_lease: object) -> None:
+            del leases[key]
+            blocks.append(block)
+
+        leases[key] = weakref.ref(lease, give_back)
         return np.ndarray(shape, dtype, lease)
 
     def holds(self, array: np.ndarray) -> bool:
-        return array.base is not None and any(block.lease() is array.base for block in self._blocks)
+        return id(array.base) in self._leases
