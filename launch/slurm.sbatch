@@ -32,8 +32,9 @@ done
 wait "$step"
 status=$?
 
-if [[ $status -eq 75 ]]; then
-  echo "distnet: training is saved and unfinished; requeueing job $SLURM_JOB_ID"
+# Once one rank has exited with 75, srun signals any that are slower, and reports that signal instead.
+if [[ $status -eq 75 || ($is_warned == true && $status =~ ^(137|143)$) ]]; then
+  echo "distnet: training is unfinished; requeueing job $SLURM_JOB_ID"
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -16,9 +16,7 @@ def pytest_configure(config):
     if config.getoption("--with-mpi"):
         import distnet as dn
 
-        # One short report is enough: a failure on any rank is shown by `_end_all_ranks`.
-        config.option.no_summary = True
-        if dn.world().rank:
+        if dn.world().rank:  # one report is enough: `_end_all_ranks` shows a failure on any rank
             config.get_terminal_writer()._file = io.StringIO()
 
 

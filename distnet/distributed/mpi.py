@@ -1,6 +1,7 @@
 """Load and start the MPI library. No other module imports mpi4py, and this one is imported on need."""
 
 import contextlib
+import faulthandler
 import functools
 import os
 import re
@@ -16,6 +17,7 @@ from . import launcher, sentinel
 from .communicator import default_stall_timeout
 
 _SECONDS_TO_CONNECT = 5  # that starting MPI may take once every rank has arrived
+_SECONDS_TO_ABORT = 3
 
 _before = mpi4py.rc.initialize, mpi4py.rc.finalize
 try:
@@ -111,4 +113,6 @@ def abort(message: str) -> None:
             stream.flush()
     os.write(2, message.encode(errors="replace"))
     time.sleep(0.2)  # a launcher drops output that it has not yet forwarded
+    # Abort may wait to be killed by a launcher that a cut link has put out of reach. This timer needs no Python.
+    faulthandler.dump_traceback_later(_SECONDS_TO_ABORT, exit=True, file=os.open(os.devnull, os.O_WRONLY))
     MPI.COMM_WORLD.Abort(1)

@@ -87,6 +87,21 @@ def test_a_warning_that_comes_before_fit_is_not_lost(tmp_path):
     assert "exiting with status 75" in job.output
 
 
+def test_a_rank_that_srun_ends_on_its_way_out_does_not_prevent_the_requeue(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import os, signal, sys\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: os.environ['SLURM_PROCID'] == '0' and sys.exit(75))\n"
+        "print('ready', flush=True)\n"
+        "while True: signal.pause()\n"
+    )
+    job = BatchJob(tmp_path, "--ntasks=2", ROOT / "launch/slurm.sbatch", script)
+    job.wait_until(lambda: job.output.count("ready") == 2)
+    slurm("scancel", "--batch", "--signal=USR1", job.number)
+    job.wait_until(lambda: "requeueing" in job.output)
+    slurm("scancel", job.number)
+    assert re.search("task 1: (Terminated|Killed)", job.output)
+
+
 def test_a_job_that_fails_is_not_requeued(tmp_path):
     (script := tmp_path / "train.py").write_text("import distnet as dn\n1 / dn.world().rank\ndn.world().barrier()\n")
     job = BatchJob(tmp_path, "--ntasks=2", ROOT / "launch/slurm.sbatch", script)
