@@ -16,7 +16,7 @@ from distnet.distributed.transfer import Transfer
 from .contenders.with_distnet import build, prepare
 from .network import ONE_CORE
 from .ranks import hosts, on_ranks
-from .running import print_table, run
+from .running import print_table
 from .workloads import STANDARD, Workload
 
 PAYLOAD = 1448 / 1514  # of an Ethernet frame
@@ -73,12 +73,14 @@ def step_seconds(workload: Workload, alone: Alone, cluster: Cluster, ranks: int)
     return alone.forward + max(cores_done, link_done) + rounds * cluster.latency + alone.update / on_host
 
 
-def _alone(name: str) -> list[float]:
-    workload = replace(STANDARD[name], batch=STANDARD[name].batch // 2, rows=STANDARD[name].rows // 2)
-    seconds = prepare(workload, progress=False)(4).profile
-    phases = (("data", "forward"), ("backward",), ("communication", "update"))
-    steps = workload.rows / workload.batch
-    return [sum(median(seconds[phase][1:]) for phase in group) / steps for group in phases]
+def _phases(share_of_rows: float) -> dict[str, list[float]]:
+    """For each workload, the seconds of a step's forward pass, backward pass and the rest. A rank has half a batch."""
+    groups, found = (("data", "forward"), ("backward",), ("waiting", "communication", "update")), {}
+    for name, workload in STANDARD.items():
+        steps, batch = int(share_of_rows * workload.rows / workload.batch), workload.batch // 2 * dn.world().size
+        seconds = prepare(replace(workload, batch=batch, rows=steps * batch), progress=False)(6).profile
+        found[name] = [sum(median(seconds[phase][1:]) for phase in group) / steps for group in groups]
+    return found
 
 
 def _sum_seconds(sizes: list[int]) -> list[float]:
@@ -98,16 +100,16 @@ def main() -> None:
     latency, large = on_ranks(_sum_seconds, [64, 1 << 24], ranks=2, prefix=hosts(2, "200gbit"))
     copying = large / (1 << 24)
     print(f"TCP between the test hosts: latency {latency * 1e6:.0f} µs, copying {copying * 1e9:.2f} ns a byte\n")
-    alone = {name: Alone(*on_ranks(_alone, name, prefix=ONE_CORE)) for name in STANDARD}
+    alone = {name: Alone(*seconds) for name, seconds in on_ranks(_phases, 1, prefix=ONE_CORE).items()}
 
     rows = [["ms a step", *STANDARD]]
     for phase in ("forward", "backward", "update"):
         rows.append([f"one rank: {phase}", *(f"{1000 * getattr(each, phase):.3g}" for each in alone.values())])
     for gigabits in (10, 1):
         cluster = Cluster(latency, gigabits * 1e9 / 8 * PAYLOAD, copying)
-        speeds = run("distnet", [*STANDARD, "--seconds", "1"], 2, hosts(2, f"{gigabits}gbit"))
+        phases = on_ranks(_phases, 1 if gigabits == 10 else 0.25, ranks=2, prefix=hosts(2, f"{gigabits}gbit"))
         model = np.array([step_seconds(STANDARD[name], alone[name], cluster, 2) for name in STANDARD])
-        measured = np.array([STANDARD[name].batch / speeds[name] for name in STANDARD])
+        measured = np.array([sum(phases[name]) for name in STANDARD])
         rows += [
             [f"{gigabits} Gbit/s: model", *(f"{1000 * each:.3g}" for each in model)],
             [f"{gigabits} Gbit/s: measured", *(f"{1000 * each:.3g}" for each in measured)],

@@ -72,11 +72,12 @@ def test_later_epochs_read_no_more_than_the_first():
     assert y.chunks_read() <= 7 * 7 + 1
 
 
-def test_chunks_too_large_to_keep_are_read_again(monkeypatch):
-    x, y = numbered(0, 40_000)
-    expected = batches_of(Counting(x, 500), y, batch_size=64)
-    monkeypatch.setattr(prefetch, "_CACHE_BYTES", 0)
-    assert batches_of(Counting(x, 500), y, batch_size=64) == expected
+@pytest.mark.parametrize("cache_bytes", [0, 50_000])
+def test_large_chunks_are_mixed_a_few_at_a_time_and_still_read_about_once(cache_bytes, monkeypatch):
+    monkeypatch.setattr(prefetch, "_CACHE_BYTES", cache_bytes)
+    x = Counting(numbered(0, 40_100)[0], 500)
+    assert sorted(itertools.chain(*joined([parts_of(Dataset(x), 64, 0, 1)]))) == list(range(40_100))
+    assert x.chunks_read() < 1.3 * 81
 
 
 def test_batches_of_a_class_sorted_store_are_mixed_and_new_each_epoch():

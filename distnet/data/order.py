@@ -10,8 +10,9 @@ import numpy as np
 
 from ..kernels.randomness import derive_key, permuted
 from .dataset import Dataset
+from .prefetch import chunks_that_fit
 
-_USUAL_LANES, _CHUNKS_IN_A_LANE, _LANE_BYTES = 32, 16, 1 << 27
+_USUAL_LANES, _CHUNKS_IN_A_LANE = 32, 16
 
 
 def even_edge(count: Any, rank: Any, size: int) -> Any:
@@ -25,10 +26,9 @@ class Order:
         self.batch_size = min(batch_size, dataset.rows)
         self._edges = dataset.chunk_edges()
         if self._edges is not None:
-            row_bytes = sum(source.row_bytes for source in dataset.sources if source.chunk_edges() is not None)
-            chunk_bytes = row_bytes * int(np.diff(self._edges).max(initial=1))
             # More lanes mix better, but each holds a chunk in memory, and may begin in one that another ends in.
-            lanes = min(max(_USUAL_LANES, len(self._edges) // _CHUNKS_IN_A_LANE), max(2, _LANE_BYTES // chunk_bytes))
+            wanted = max(_USUAL_LANES, len(self._edges) // _CHUNKS_IN_A_LANE)
+            lanes = min(wanted, max(2, chunks_that_fit(dataset.sources)))
             lanes = 1 << lanes.bit_length() - 1  # so that the usual numbers of ranks split no lane
             self._width = lanes if dataset.is_local else self.batch_size  # places in which every lane has a turn
             self._lanes = min(lanes, self._width)

@@ -4,16 +4,24 @@ import ctypes
 import mmap
 import os
 import resource
+import sys
 from collections import OrderedDict
 
 import numpy as np
 
 from .sources import Source, places_by_run, read_rows
 
-_CACHE_BYTES = 160 << 20
+_CACHE_BYTES = 80 << 20  # for each source
 _BLOCKS_TO_STAY_ALERT, _RUN_BYTES = 16, 1 << 17
 _madvise = ctypes.CDLL(None).madvise  # unlike mmap's method, it lets other threads run
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def chunks_that_fit(sources: list[Source]) -> int:
+    """How many chunks of each source a `ChunkReader` can keep at once, with room to spare."""
+    large = (source for source in sources if len(source) * source.row_bytes > _CACHE_BYTES)
+    sizes = [each.row_bytes * int(np.diff(edges).max()) for each in large if (edges := each.chunk_edges()) is not None]
+    return int(0.8 * _CACHE_BYTES) // max(sizes) if sizes else sys.maxsize
 
 
 class ChunkReader:

@@ -43,7 +43,9 @@ class TwoLevel(NodeStrategy):
         early = self._buckets.spans[:-1]  # nothing is left to overlap with the last
         yield on_gradient if early else None
         last_write = {parameter: place for place, parameter in enumerate(writes)}
-        members = ([slot for slot in self.layout.slots if start <= slot.start < stop] for start, stop in early)
+        members = (
+            [slot for slot in self.layout.slots if slot.start < stop and start < slot.stop] for start, stop in early
+        )
         ends = [max((last_write.get(id(slot.array), len(writes)) for slot in slots), default=0) for slots in members]
         in_order = list(itertools.accumulate(ends, max))
         offers |= {place: bisect.bisect_right(in_order, place) for place in in_order}
