@@ -16,37 +16,30 @@ def pytest_configure(config):
     if config.getoption("--with-mpi"):
         import distnet as dn
 
-        if dn.world().rank:  # one report is enough: `_end_all_ranks` shows a failure on any rank
+        if dn.world().rank:  # one report is enough: `_judged` shows a failure on any rank
             config.get_terminal_writer()._file = io.StringIO()
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    report = yield
-    if report.skipped:
-        report.outcome, report.longrepr = "failed", f"a skipped test counts as a failure: {report.longrepr}"
-    if report.failed:
-        _end_all_ranks(item.config, report)
-    return report
+    return _judged((yield), item.config)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    report = yield
+    return _judged((yield), collector.config)
+
+
+def _judged(report, config):
     if report.skipped:
-        report.outcome, report.longrepr = "failed", f"a skipped file counts as a failure: {report.longrepr}"
-    if report.failed:
-        _end_all_ranks(collector.config, report)
-    return report
-
-
-def _end_all_ranks(config, report):
-    """The other ranks would wait for this one for ever."""
-    if config.getoption("--with-mpi"):
+        report.outcome, report.longrepr = "failed", f"a skip counts as a failure: {report.longrepr}"
+    if report.failed and config.getoption("--with-mpi"):
         from distnet.distributed import mpi
 
+        # The other ranks would wait for this one for ever.
         config.pluginmanager.getplugin("capturemanager").suspend_global_capture(in_=True)
         mpi.abort(f"\n{report.nodeid} failed on rank {mpi.MPI.COMM_WORLD.rank}:\n{report.longreprtext}\n")
+    return report
 
 
 @pytest.fixture

@@ -219,7 +219,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_it(damage, tmp_path, c
 
 
 def test_with_no_sound_checkpoint_training_does_not_start_over(tmp_path):
-    trained(checkpoint=tmp_path)
+    trained(checkpoint=tmp_path, checkpoint_every=0)
     for file in files(tmp_path):
         file.write_bytes(b"damaged")
     with pytest.raises(dn.FormatError, match=r"no checkpoint in .* can be read.*start afresh"):
@@ -247,12 +247,12 @@ def test_a_write_that_finds_no_room_leaves_the_earlier_checkpoints(tmp_path):
 
 
 def test_a_checkpoint_is_durable_before_it_replaces_anything(tmp_path, monkeypatch):
-    trained(checkpoint=tmp_path)
+    trained(checkpoint=tmp_path, checkpoint_every=0)
     events = []
     for name in ("fsync", "replace", "unlink"):
         call = getattr(os, name)
         monkeypatch.setattr(os, name, lambda *given, name=name, call=call: (call(*given), events.append(name)))
-    trained(checkpoint=tmp_path, epochs=3)
+    trained(checkpoint=tmp_path, epochs=3, max_steps=2 * STEPS_PER_EPOCH + 1)
     assert events == ["fsync", "replace", "fsync", "unlink"]
 
 

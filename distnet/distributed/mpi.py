@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import mpi4py
 
@@ -70,14 +69,6 @@ def _speaks_only_pmix() -> bool:
     return f"ompi:version:full:{library().split()[-1]}" in build and not re.search("mca:pmix:(s1|s2|cray):", build)
 
 
-def _unlink_mpich_memory() -> None:
-    """MPICH 5 removes its file in /dev/shm only at a clean end. Every rank has mapped it by now, and needs no name."""
-    with contextlib.suppress(OSError):
-        mapped = Path("/proc/self/maps").read_text("latin-1")
-        for path in re.findall(r" (/dev/shm/mpich_shm_\w+)\n", mapped):
-            os.unlink(path)
-
-
 def start(stall_timeout: float | None = None) -> None:
     """Start MPI, and refuse to go on as separate one-rank jobs."""
     if not MPI.Is_initialized():
@@ -91,7 +82,8 @@ def start(stall_timeout: float | None = None) -> None:
 
 @functools.cache
 def _settle_in() -> None:
-    _unlink_mpich_memory()
+    for file in sentinel.mpich_files(os.getpid()):
+        file.unlink(missing_ok=True)  # every rank of the node has mapped it by now, and needs no name
     if launch := launcher.detect():
         launcher.mark_started(launch)
         if MPI.COMM_WORLD.size == 1 and (launch.size or launch.rank + 1) > 1:

@@ -29,6 +29,14 @@ def watching(timeout: float, size: int) -> Iterator[None]:
             sentinel.kill()
 
 
+def mpich_files(process: int) -> set[Path]:
+    """MPICH 5 removes these only at a clean end. One that is left over crashes a Slurm job of the same number."""
+    with contextlib.suppress(OSError):
+        mapped = Path(f"/proc/{process}/maps").read_text("latin-1")
+        return set(map(Path, re.findall(r" (/dev/shm/mpich_shm_\w+)\n", mapped)))
+    return set()
+
+
 def _ranks_alive(process: int) -> set[int] | None:
     """Those that the launcher on this node still has, where that can be seen."""
     with contextlib.suppress(OSError):
@@ -46,11 +54,12 @@ def _variables(process: str) -> bytes:
     return b""
 
 
-def _find_fault(process: int, timeout: float, size: int) -> str | None:
-    """Returns nothing once the rank has gone."""
+def _find_fault(process: int, timeout: float, size: int, files: set[Path]) -> str | None:
+    """Returns nothing once the rank has gone. `files` gains those that it would leave behind."""
     local_size = int(os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 0)
     deadline, looks = time.monotonic() + timeout, 0
     while not select.select([sys.stdin], [], [], 1)[0]:
+        files |= mpich_files(process)
         alive = _ranks_alive(process)
         looks = looks + 1 if alive and len(alive) < local_size else 0
         if alive and looks == _LOOKS_TO_BE_SURE:
@@ -61,10 +70,17 @@ def _find_fault(process: int, timeout: float, size: int) -> str | None:
     return None
 
 
-if __name__ == "__main__":
-    rank_process = os.getppid()
-    if fault := _find_fault(rank_process, float(sys.argv[1]), int(sys.argv[2])):
+def _main(timeout: float, size: int) -> None:
+    process, files = os.getppid(), set[Path]()
+    fault = _find_fault(process, timeout, size, files)
+    for file in files:
+        file.unlink(missing_ok=True)
+    if fault:
         os.write(2, f"distnet: ending the job. Ranks are waiting for each other to start MPI, but {fault}.\n".encode())
         time.sleep(0.2)  # a launcher drops output that it has not yet forwarded
-        if os.getppid() == rank_process:
-            os.kill(rank_process, signal.SIGKILL)
+        if os.getppid() == process:
+            os.kill(process, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _main(float(sys.argv[1]), int(sys.argv[2]))
