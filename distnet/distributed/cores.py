@@ -19,6 +19,11 @@ def _read(path: str) -> str:
         return ""
 
 
+def machine() -> str:
+    """The same in all containers on one kernel, which MPI takes for hosts although they share its cores."""
+    return _read("/proc/sys/kernel/random/boot_id") or os.uname().nodename
+
+
 def allowed_processors() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 

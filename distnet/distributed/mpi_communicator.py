@@ -132,7 +132,8 @@ class MpiCommunicator(_Group):
 
     def _share_cores(self) -> None:
         own, launch = cores.allowed_cores(), launcher.detect()
-        neighbours = self._node.all_gather(own)
+        machine = cores.machine()
+        neighbours = [theirs for where, theirs in self.all_gather((machine, own)) if where == machine]
         unseen = ((launch and launch.ranks_on_node) or 0) - len(neighbours)  # in other communicators
         share = cores.fair_share(own, neighbours + [own] * unseen)
         for group in (self, self._node, self._across_nodes):

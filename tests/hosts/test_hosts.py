@@ -32,6 +32,17 @@ def test_what_only_several_hosts_show(tmp_path):
     assert run_tests(tmp_path, 7, ROOT / "tests/hosts/on_three_hosts.py") >= 10
 
 
+def test_hosts_on_one_machine_share_its_cores(tmp_path):
+    script = """
+        import os
+        import distnet as dn
+        from distnet.kernels.runtime.threads import thread_count
+        world = dn.world()
+        assert world.sum(thread_count()) <= max(3, len(os.sched_getaffinity(0)))
+    """
+    run(script, 3, tmp_path, prefix=THREE_HOSTS)
+
+
 def test_a_file_that_one_host_lacks_ends_the_job_and_names_that_host(tmp_path):
     for host in ("10.77.0.1", "10.77.0.3"):
         np.save(tmp_path / f"{host}.npy", np.zeros((9, 6)))
