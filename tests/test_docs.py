@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import partial
 
 import pytest
 from support.launching import ROOT, run
@@ -49,5 +50,9 @@ def test_the_references_signatures_are_the_real_ones():
     signatures = [(name, text) for name, text in shown if name in dn.__all__ and not re.search(r"\.\.\.| / ", text)]
     assert len(signatures) > 40
     for name, text in signatures:
-        parameters = inspect.signature(getattr(dn, name)).parameters.values()
+        item = getattr(dn, name)
+        # Some releases of Python would show a layer's `__new__`.
+        parameters = inspect.signature(
+            partial(item.__init__, None) if isinstance(item, type) else item
+        ).parameters.values()
         assert f"({text})" == str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))

@@ -359,9 +359,6 @@ def test_compression_keeps_what_rounding_lost(size, team, seed):
         compression.expand(halves, wide)
     np.testing.assert_array_equal(wide, to_bfloat16(wanted))
     np.testing.assert_array_equal(residual, np.nan_to_num(wanted - wide))
-    compression.add_compressed(halves, halves.copy())
-    compression.expand(halves, wide)
-    np.testing.assert_array_equal(wide, 2 * to_bfloat16(wanted))
 
 
 def uniforms(shape, dtype=np.float32, key=1, step=0, first_row=0):

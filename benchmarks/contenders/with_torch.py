@@ -75,4 +75,5 @@ if __name__ == "__main__":
         distributed.init_process_group("gloo", f"file://{arguments.store}", rank=RANK, world_size=SIZE)
     report(arguments, lambda workload: prepare(workload, arguments.precision, arguments.compile), RANK, from_first_rank)
     if SIZE > 1:
-        distributed.destroy_process_group()
+        distributed.barrier()
+        os._exit(0)  # gloo at times aborts while closing its connections between hosts

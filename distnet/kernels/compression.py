@@ -7,7 +7,7 @@ import numpy as np
 from .precision import round_to_bfloat16
 from .runtime.launch import Kernel
 from .runtime.processor import lanes_of
-from .runtime.tape import launch, unrecorded
+from .runtime.tape import launch
 from .runtime.threads import share
 from .runtime.tracing import traced
 from .vectors import lanes, load, store, where
@@ -44,12 +44,6 @@ def _expand(task: Any, halves: Any, out: Any, size: int) -> None:
         store(out, at, _widen(out, halves, at, stop - at), stop - at)
 
 
-@Kernel
-def _add(_task: Any, like: Any, total: Any, term: Any, size: int) -> None:
-    for at in range(0, size, lanes(like)):
-        store(total, at, _narrow(_widen(like, total, at, size - at) + _widen(like, term, at, size - at)), size - at)
-
-
 def compress(x: np.ndarray, residual: np.ndarray, out: np.ndarray) -> None:
     """Round `x + residual`, and keep in `residual` what the rounding lost."""
     launch(_compress, x, residual, out, x.size, work=x.size // 2)
@@ -57,8 +51,3 @@ def compress(x: np.ndarray, residual: np.ndarray, out: np.ndarray) -> None:
 
 def expand(halves: np.ndarray, out: np.ndarray) -> None:
     launch(_expand, halves, out, out.size, work=out.size // 4)
-
-
-def add_compressed(total: np.ndarray, term: np.ndarray) -> None:
-    with unrecorded():
-        launch(_add, np.empty(0, np.float32), total, term, total.size)
