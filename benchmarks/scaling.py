@@ -11,6 +11,7 @@ import numpy as np
 import distnet as dn
 from distnet.core.flat import Layout
 from distnet.distributed.strategies.buckets import bucket_spans
+from distnet.distributed.strategies.two_level import TwoLevel
 from distnet.distributed.transfer import Transfer
 
 from .contenders.with_distnet import build, prepare
@@ -75,6 +76,7 @@ def step_seconds(workload: Workload, alone: Alone, cluster: Cluster, ranks: int)
 
 def _phases(share_of_rows: float) -> dict[str, list[float]]:
     """For each workload, the seconds of a step's forward pass, backward pass and the rest. A rank has half a batch."""
+    TwoLevel.factors_for = lambda *_: None  # the model is of summed gradients
     groups, found = (("data", "forward"), ("backward",), ("waiting", "communication", "update")), {}
     for name, workload in STANDARD.items():
         steps, batch = int(share_of_rows * workload.rows / workload.batch), workload.batch // 2 * dn.world().size

@@ -21,6 +21,11 @@ def row_count(batch: Batch) -> int:
     return int(members(batch)[0].shape[0])
 
 
+def even_edge(count: Any, rank: Any, size: int) -> Any:
+    """Where a rank's share of `count` items starts. The first ranks take any odd ones."""
+    return count // size * rank + rank - (rank - count % size) * (rank > count % size)
+
+
 def shape_of(batch: Batch) -> Any:
     return map_batch(lambda array: array.shape, batch)
 

@@ -4,20 +4,14 @@ An epoch is a sequence of places 0, 1, 2...; a batch is a run of places, and a r
 the batch. The row at any place is computed on demand, so no rank holds or shuffles a whole index.
 """
 
-from typing import Any
-
 import numpy as np
 
+from ..core.arrays import even_edge
 from ..kernels.randomness import derive_key, permuted
 from .dataset import Dataset
 from .prefetch import chunks_that_fit
 
 _USUAL_LANES, _CHUNKS_IN_A_LANE = 32, 16
-
-
-def even_edge(count: Any, rank: Any, size: int) -> Any:
-    """Where a rank's share of `count` items starts. The first ranks take any odd ones."""
-    return count // size * rank + rank - (rank - count % size) * (rank > count % size)
 
 
 class Order:

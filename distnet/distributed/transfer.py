@@ -1,6 +1,7 @@
-"""The sum of one large array over a network, without blocking."""
+"""Large arrays over a network, without blocking."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -118,6 +119,24 @@ class Transfer:
         self._add.replay()
         yield from _until(self._communicator.start_swap(*self._swaps[1], self._tag + 1))
         self._unpack.replay()
+
+
+class Swap:
+    """Rank r holds part r of each of up to two arrays, and hands it to all. `number` is as for a `Transfer`."""
+
+    def __init__(self, communicator: Communicator, arrays: Sequence[list[np.ndarray]], number: int) -> None:
+        rank, size = communicator.rank, communicator.size
+        others = [(rank + distance) % size for distance in range(1, size)]
+        self._starts = [
+            partial(communicator.start_swap, dict.fromkeys(others, parts[rank]), {r: parts[r] for r in others}, tag)
+            for tag, parts in enumerate(arrays, 2 * number)
+        ]
+
+    def start(self) -> None:
+        self._tests = [start() for start in self._starts]
+
+    def advance(self) -> bool:
+        return all(is_done() for is_done in self._tests)
 
 
 def _until(is_done: Callable[[], bool]) -> Iterator[bool]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core import inference
 from ..core.arguments import instance
-from ..core.arrays import Batch, like_batch, map_batch, members
+from ..core.arrays import Batch, even_edge, like_batch, map_batch, members
 from ..core.context import Backward, Context, no_gradient
 from ..core.errors import ShapeError
 from ..core.function import ParametricFunction
@@ -23,7 +23,6 @@ from ..costs.cross_entropy import Classification
 from ..costs.metrics import AnyMetric, Metric, named_metrics
 from ..data.dataset import Dataset, require_agreement, sampled_sums
 from ..data.feed import Part
-from ..data.order import even_edge
 from ..data.sources import ArraySource
 from ..distributed.communicator import SINGLE, Communicator
 from ..distributed.job import resolve

@@ -69,6 +69,7 @@ class Pass:
                 array[...] = given
         if not self._is_recorded:
             return self._record()
+        self._strategy.use(self.factors)
         loaded = perf_counter()
         self._forward.replay()
         forwarded = perf_counter()
@@ -90,9 +91,10 @@ class Pass:
             for key, unreached in context.gradients.items():
                 if key not in context.written:
                     assign(unreached, 0.0)
-        if self.factors and self.factors.slots:
+        if self.factors and self.factors.pairs:
             self.factors.record(self._workspace)
         else:
             self.factors = None
+        self._strategy.use(self.factors)
         self._is_recorded = True
         self._profile.note_pass(loaded, forwarded, perf_counter())

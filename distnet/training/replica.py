@@ -131,7 +131,7 @@ class Replica:
 
     def _pass_for(self, dataset: Dataset, part: Part, batch_rows: int, is_first: bool, is_last: bool) -> Pass:
         shapes = None if part.is_table else tuple((array.shape, array.dtype) for array in part.arrays)
-        key = len(part.numbers), part.rows, batch_rows, is_first, is_last, shapes
+        key = len(part.numbers), part.rows, batch_rows, is_first, is_last, shapes, dataset.is_local
         if key not in self._passes:
             if len(self._passes) >= _MOST_PASSES:
                 self._passes, self._workspace = {}, Workspace()
@@ -152,7 +152,8 @@ class Replica:
                 written=set() if is_first else set(gradients),
                 working_copies={id(slot.array): self._weights[slot.name] for slot in slots if self._borrows},
             )
-            factors = strategy.factors_for(context) if is_first and is_last and not self._has_own_layers else None
+            is_plain = is_first and is_last and not self._has_own_layers
+            factors = strategy.factors_for(context, not dataset.is_local) if is_plain else None
             self._passes[key] = Pass(
                 self.cost, strategy, context, self._workspace, self.profile, dataset, part, batch_rows, is_last, factors
             )
@@ -168,15 +169,13 @@ class Replica:
         strategy, optimizer, profile = self.strategy, self.optimizer, self.profile
         strategy.status.fill(0)
         for part in parts:
-            last = self._pass_for(dataset, part, batch_rows, part is parts[0], part is parts[-1])
-            last.run(part, optimizer.step)
-        strategy.factors = factors = last.factors
+            self._pass_for(dataset, part, batch_rows, part is parts[0], part is parts[-1]).run(part, optimizer.step)
         if vote:
             vote(strategy.status)
 
         strategy.waiting = 0.0
         totals = strategy.exchange()
-        now = perf_counter()
+        now, factors = perf_counter(), strategy.factors
         profile.note(COMMUNICATION, now - factors.seconds if factors else now, strategy.waiting)
         if factors:
             profile.note(BACKWARD, now)

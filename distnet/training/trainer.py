@@ -5,11 +5,11 @@ from time import perf_counter
 from typing import Any, Self
 
 from ..core.arguments import instance, real_number
+from ..core.arrays import even_edge
 from ..core.errors import NonFiniteError
 from ..costs.cost import Cost
 from ..data.dataset import Dataset, require_agreement
 from ..data.feed import Part
-from ..data.order import even_edge
 from ..distributed.communicator import Communicator
 from ..distributed.job import resolve
 from ..distributed.strategies.strategy import LOSS, WEIGHT

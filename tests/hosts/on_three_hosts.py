@@ -33,6 +33,17 @@ def large(*first):
     return network(*first, dn.Dense(6, 300), dn.Tanh(), dn.Dense(300, 300), dn.Tanh(), dn.Dense(300, 3))
 
 
+def bytes_a_step(model, **settings):
+    with dn.Trainer(dn.Cost(model, dn.CrossEntropy()), dn.Adam(), **settings) as trainer:
+        trainer.step(*table(14))
+        dn.world().barrier()
+        before = bytes_sent()
+        for _ in range(8):
+            trainer.step(*table(14))
+        dn.world().barrier()
+        return (bytes_sent() - before) / 8
+
+
 def test_the_hosts_hold_unequal_numbers_of_ranks(capsys):
     assert sorted(np.unique(WORLD.allgather(HOST), return_counts=True)[1]) == [2, 2, 3]
     fit(large(), max_steps=1, progress=True)
@@ -42,7 +53,7 @@ def test_the_hosts_hold_unequal_numbers_of_ranks(capsys):
 @pytest.mark.parametrize(
     ("dtype", "settings", "share"),
     [
-        (np.float64, {}, 1),
+        (np.float64, {"micro_batch_size": 7}, 1),
         (np.float32, {"compression": "bfloat16"}, 1 / 2),
         (np.float32, {"sync_every": 4}, 1 / 4),
         (np.float32, {"sync_every": 8}, 4.5 / 32 / 8),
@@ -50,16 +61,15 @@ def test_the_hosts_hold_unequal_numbers_of_ranks(capsys):
 )
 def test_a_gradient_crosses_the_network_once_for_each_host(dtype, settings, share):
     model = large().astype(dtype)
-    with dn.Trainer(dn.Cost(model, dn.CrossEntropy()), dn.Adam(), **settings) as trainer:
-        trainer.step(*table(14))
-        dn.world().barrier()
-        before = bytes_sent()
-        for _ in range(8):
-            trainer.step(*table(14))
-        dn.world().barrier()
-        each_step = (bytes_sent() - before) / 8
+    each_step = bytes_a_step(model, **settings)
     least = 2 * (3 - 1) / 3 * share * sum(array.nbytes for array in model.parameters.values())
     assert 0.95 * least < each_step < 1.1 * least + 5000
+
+
+def test_a_small_batch_sends_its_rows_in_place_of_a_large_gradient():
+    rows = 2 * WORLD.allgather(HOST).count(HOST)
+    factors, small_layers = (3 - 1) * rows * (300 + 300) * 8, 3303 * 8
+    assert factors < bytes_a_step(large().astype(np.float64)) < 1.1 * factors + 3 * small_layers
 
 
 def test_buckets_travel_while_backward_is_still_running():

@@ -28,6 +28,11 @@ def test_the_contract_of_every_strategy_holds_on_hosts_with_unequal_ranks(tmp_pa
     assert run_tests(tmp_path, 4, *files, "-k", selection, prelude=small_buckets) > 50
 
 
+def test_factors_in_place_of_gradients_on_hosts_with_unequal_ranks(tmp_path):
+    smaller = "from distnet.distributed.strategies import buckets; buckets._BUCKET_BYTES = 1 << 17"
+    assert run_tests(tmp_path, 5, ROOT / "tests/mpi/test_factors.py", "-k", "not uneven", prelude=smaller) > 10
+
+
 def test_what_only_several_hosts_show(tmp_path):
     assert run_tests(tmp_path, 7, ROOT / "tests/hosts/on_three_hosts.py") >= 10
 

@@ -4,12 +4,13 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
-from ...core.flat import Layout, Span
+from ...core.flat import ALIGNMENT, Layout, Slot, Span
 from ...kernels.barrier import WORDS_PER_MEMBER
 from ...kernels.elementwise import Summed, assign
 from ...kernels.runtime.atomics import read_shared, write_shared
@@ -18,7 +19,7 @@ from ...kernels.runtime.tape import Tape
 from ...kernels.runtime.workspace import Workspace
 from ..communicator import Communicator
 from ..memory import shared_bytes
-from ..transfer import BFLOAT16, Poller, Rounding, Transfer
+from ..transfer import BFLOAT16, Poller, Rounding, Swap, Transfer
 from .node import Window
 
 _BUCKET_BYTES, _BUCKET_BYTES_FOR_EACH_RANK = 1 << 19, 1 << 14
@@ -37,11 +38,16 @@ def _least(_task: Any, counts: Any, members: int, out: Any) -> None:
         out[0] = min(out[0], read_shared(counts, member * WORDS_PER_MEMBER))
 
 
-def bucket_spans(layout: Layout, ranks: int) -> list[Span]:
+def large_matrices(layout: Layout) -> list[Slot]:
+    return [slot for slot in layout.slots if slot.array.ndim == 2 and slot.array.nbytes >= _BUCKET_BYTES]
+
+
+def bucket_spans(layout: Layout, ranks: int, alone: Sequence[Slot] = ()) -> list[Span]:
     """Whole parameters, last first, since that is the order in which backward finishes them."""
     spans, stop, least = [], layout.size, max(_BUCKET_BYTES, ranks * _BUCKET_BYTES_FOR_EACH_RANK)
+    cuts = {edge for slot in alone for edge in (slot.start, -(-slot.stop // ALIGNMENT) * ALIGNMENT)}
     for slot in reversed(layout.slots):
-        if (stop - slot.start) * layout.dtype.itemsize >= least or slot is layout.slots[0]:
+        if (stop - slot.start) * layout.dtype.itemsize >= least or slot.start in cuts or slot is layout.slots[0]:
             spans.append((slot.start, stop))
             stop = slot.start
     return spans
@@ -62,9 +68,11 @@ class Buckets:
         compressed: bool,
         whole_parameters: bool = False,
         rounding: Rounding = BFLOAT16,
+        alone: Sequence[Slot] = (),
     ) -> None:
         node, senders = communicator.node, min(communicator.node_sizes)
-        self.spans, self._node = bucket_spans(layout, communicator.size), node
+        self.spans, self._node = bucket_spans(layout, communicator.size, alone), node
+        self.swaps: dict[int, Swap] = {}  # that go in place of some buckets' sums in this step
         self.owned = [
             layout.split(span, senders, whole_parameters)[node.rank] for span in self.spans if node.rank < senders
         ]
@@ -84,7 +92,7 @@ class Buckets:
         self._publish = _count_up.bind(counts.view(np.int64), node.rank, self._offered)
         self._look = _least.bind(counts.view(np.int64), node.size, self._offered_by_all)
         self._earlier = self._started = 0
-        self._under_way: deque[Transfer] = deque()
+        self._under_way: deque[Transfer | Swap] = deque()
         self._poll = Poller()
         self._lock, self._is_helped, self._failure = threading.Lock(), False, list[Exception]()
         self._helper: threading.Thread | None = None
@@ -133,9 +141,10 @@ class Buckets:
             if self._started < offered:
                 self._look()
                 for add_node, transfer in self._work[self._started : int(self._offered_by_all[0]) - self._earlier]:
-                    add_node.replay()
-                    transfer.start()
-                    self._under_way.append(transfer)
+                    if self._started not in self.swaps:
+                        add_node.replay()
+                    self._under_way.append(self.swaps.get(self._started, transfer))
+                    self._under_way[-1].start()
                     self._started += 1
             while self._under_way and self._under_way[0].advance():
                 self._under_way.popleft()

@@ -1,95 +1,100 @@
 """Share a dense layer's inputs and output gradients, where they are smaller than its weight gradient.
 
-That gradient is `x.T @ dy`. With all ranks' rows of both in shared memory, each rank computes just the slice
-that it updates, and no rank writes or sums a whole one.
+That gradient is `x.T @ dy`. With all ranks' rows of both at hand, each rank computes just the slice that it
+updates, and no rank writes, sums or sends a whole one.
 """
 
 import functools
 from collections.abc import Callable
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from ...core.context import Context, OuterProduct
-from ...core.flat import ALIGNMENT, Layout, Slot, Span
+from ...core.flat import ALIGNMENT, Slot, Span
 from ...kernels.elementwise import converted
 from ...kernels.lookup import put_rows
 from ...kernels.runtime.tape import Tape
 from ...kernels.runtime.workspace import Workspace
 from ...kernels.totals import square, total
 
-SMALLEST = 1 << 15  # weights: below this the second barrier costs more than is saved
-_LEAST_SAVING = 3  # that repays copying the factors
+
+class Pair(NamedTuple):
+    """The factors of one parameter's gradient, for the global batch."""
+
+    slot: Slot
+    x: np.ndarray
+    dy: np.ndarray
+
+
+class Meeting(NamedTuple):
+    """A strategy's terms for one pass."""
+
+    slots: list[Slot]  # that may be taken
+    pays: Callable[[Pair, float], bool]  # given the density of x; the same answer on every rank
+    first_row: np.ndarray  # holds the place of this rank's samples among all
 
 
 class Factors:
     """For one recorded pass. They meet in `shared`, in the place of the gradient that they stand for."""
 
     def __init__(
-        self, context: Context, layout: Layout, ranks: int, owned: list[Span], shared: np.ndarray, out: np.ndarray
+        self, context: Context, meeting: Meeting, owned: list[Span], shared: np.ndarray, out: np.ndarray
     ) -> None:
-        self._context, self._layout, self._owned, self._shared, self._out = context, layout, owned, shared, out
-        self._ranks = ranks
-        self._large = {id(slot.array): slot for slot in layout.slots if slot.array.size >= SMALLEST}
-        self.slots: list[Slot] = []  # that were taken
+        self._context, self._meeting, self._owned, self._shared, self._out = context, meeting, owned, shared, out
+        self._slots = {id(slot.array): slot for slot in meeting.slots}
         self._products: list[Callable[[], None]] = []
         self._squares = np.zeros(1)
+        self.samples = context.rows
+        self.pairs: list[Pair] = []
         self.seconds = 0.0  # of the last `multiply`
 
-    def offer(self, parameter: np.ndarray, x: np.ndarray, gradient: np.ndarray, write: OuterProduct) -> bool:
-        """Every rank gives the same answer, since it follows from the global batch."""
-        context, slot = self._context, self._large.get(id(parameter))
+    def offer(self, parameter: np.ndarray, x: np.ndarray, dy: np.ndarray, write: OuterProduct) -> bool:
+        context, slot = self._context, self._slots.get(id(parameter))
         if slot is None or context.uses[id(parameter)] > 1:
             return False
         inputs, outputs = parameter.shape
-        rows = context.rows * (x[0].size // inputs)
+        rows = self.samples * (x[0].size // inputs)
         middle = slot.start + -(-rows * inputs // ALIGNMENT) * ALIGNMENT
-        read = rows * (outputs + inputs / self._ranks)  # by each rank
-        if middle + rows * outputs > slot.stop or read * _LEAST_SAVING > parameter.size:
+        if middle + rows * outputs > slot.stop:
             return False
-        factors = []
-        for own, start, columns in ((x, slot.start, inputs), (gradient, middle, outputs)):
-            factors.append(self._shared[start : start + rows * columns].reshape(rows, columns))
-            context.thinned(factors[-1], context.density(own))
+        all_x, all_dy = self._shared[slot.start :][: rows * inputs], self._shared[middle:][: rows * outputs]
+        pair = Pair(slot, all_x.reshape(rows, inputs), all_dy.reshape(rows, outputs))
+        if not self._meeting.pays(pair, context.density(x)):
+            return False
+        for whole, own in ((pair.x, x), (pair.dy, dy)):
+            context.thinned(whole, context.density(own))
             if not context.stands_in:
-                put_rows(factors[-1], context.place[2:], own)
+                put_rows(whole, self._meeting.first_row, own)
         context.written.add(id(parameter))
-        self.slots.append(slot)
-        self._products.append(functools.partial(self._trace_product, slot, factors[0], factors[1], write))
+        if context.on_gradient:
+            context.on_gradient(id(parameter))
+        self.pairs.append(pair)
+        self._products.append(functools.partial(self._trace_product, pair, write))
         return True
 
     def record(self, workspace: Workspace) -> None:
         """After the backward pass has been recorded."""
-        self.names = frozenset(slot.name for slot in self.slots)
-        self._before, self._after = Tape(workspace), Tape(workspace)
-        with self._before.recording(run=False):
-            for slot in self._layout.slots:
-                if not any(slot is taken for taken in self.slots):
-                    total(square, self._context.gradients[id(slot.array)], self._squares, accumulate=True)
-        with self._after.recording(run=False):
+        self.names, self._tape = frozenset(pair.slot.name for pair in self.pairs), Tape(workspace)
+        with self._tape.recording(run=False):
             while self._products:
                 self._products.pop()()
 
-    def squares_of_the_rest(self) -> float:
-        """Of this rank's gradients for the parameters that were not taken."""
-        return self._squares_from(self._before)
+    def _trace_product(self, pair: Pair, write: OuterProduct) -> None:
+        slot, outputs = pair.slot, pair.dy.shape[1]
+        for start, stop in filter(None, map(slot.overlap, self._owned)):
+            rows = slice((start - slot.start) // outputs, -(-(stop - slot.start) // outputs))
+            part = self._context.thinned(converted(pair.x[:, rows], pair.x.dtype), self._context.density(pair.x))
+            write(part, pair.dy, slot.view(self._out)[rows])
+            total(square, self._out[start:stop], self._squares, accumulate=True)
+
+    def cover(self, span: Span) -> bool:
+        return any(pair.slot.overlap(span) for pair in self.pairs)
 
     def multiply(self) -> float:
         """Once all ranks have given their rows: compute the owned slices, and return the sum of their squares."""
-        start = perf_counter()
-        squares = self._squares_from(self._after)
+        start, self._squares[0] = perf_counter(), 0
+        self._tape.replay()
         self.seconds = perf_counter() - start
-        return squares
-
-    def _squares_from(self, tape: Tape) -> float:
-        self._squares[0] = 0
-        tape.replay()
         return float(self._squares[0])
-
-    def _trace_product(self, slot: Slot, x: np.ndarray, gradient: np.ndarray, write: OuterProduct) -> None:
-        outputs = gradient.shape[1]
-        for start, stop in filter(None, map(slot.overlap, self._owned)):
-            rows = slice((start - slot.start) // outputs, -(-(stop - slot.start) // outputs))
-            part = self._context.thinned(converted(x[:, rows], x.dtype), self._context.density(x))
-            write(part, gradient, slot.view(self._out)[rows])
-            total(square, self._out[start:stop], self._squares, accumulate=True)

@@ -5,10 +5,15 @@ from typing import Self
 
 import numpy as np
 
+from ...core.context import Context
 from ...core.flat import Layout, Span
 from ...kernels.barrier import WORDS_PER_MEMBER, Barrier
+from ...kernels.elementwise import Summed
+from ...kernels.runtime.tape import Tape
+from ...kernels.runtime.workspace import aligned_zeros
 from ..communicator import Communicator
 from ..memory import shared_bytes
+from .factors import Factors, Meeting
 from .strategy import STATUS_SIZE, Strategy, filled
 
 _SPINS_BEFORE_YIELD = 4000
@@ -56,6 +61,27 @@ class NodeStrategy(Strategy):
         super().__init__(communicator, layout)
         self.window, self.owners = window, communicator.node
         self.weights, self.gradient = window.weights, window.gradients[self.owners.rank]
+        self._products = aligned_zeros((layout.size,), layout.dtype)  # of factors; only owned slices are ever touched
+        self._squares = np.zeros(1)
+        self._checks: dict[frozenset[str] | None, Tape] = {}
+
+    def _new_factors(self, context: Context, meeting: Meeting) -> Factors:
+        return Factors(context, meeting, self.owned, self.window.gradients[0], self._products)
+
+    def _squares_outside_factors(self, spans: list[Span]) -> float:
+        factors = self.factors
+        if (key := factors.names if factors else None) not in self._checks:
+            summed = [span for span in spans if not (factors and factors.cover(span))]
+            self._checks[key] = self._squares_tape(summed, self._squares)
+        self._squares[0] = 0
+        self._checks[key].replay()
+        return float(self._squares[0])
+
+    def terms(self, span: Span) -> np.ndarray | Summed:
+        return self._products[slice(*span)] if self.factors and self.factors.cover(span) else self._sums(span)
+
+    def _sums(self, span: Span) -> np.ndarray | Summed:
+        return self.gradient[slice(*span)]
 
     def sum_over_owners(self, value: float) -> float:
         return self.window.sum(value, column=0)

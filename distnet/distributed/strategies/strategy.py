@@ -52,9 +52,13 @@ class Strategy:
         self.factors: Factors | None = None  # of this step's pass
         self.waiting = 0.0  # seconds spent on slower ranks, as far as they can be told from transfer
 
-    def factors_for(self, context: Context) -> Factors | None:
+    def factors_for(self, context: Context, is_split_evenly: bool) -> Factors | None:
         """For a pass over a whole batch through built-in layers: what takes dense gradients as factors, if any."""
         return None
+
+    def use(self, factors: Factors | None) -> None:
+        """Those of the pass that is about to be replayed, or has just been recorded."""
+        self.factors = factors
 
     def overlapping(self) -> AbstractContextManager[Callable[[int], None] | None]:
         """Surrounds the recording of backward. What it gives is told each parameter that was written."""

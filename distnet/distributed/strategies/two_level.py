@@ -6,18 +6,27 @@ updates, and keeps optimizer state for, only the slices that it sent.
 
 import bisect
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
 import numpy as np
 
+from ...core.arrays import even_edge
+from ...core.context import Context
 from ...core.flat import Layout
 from ...kernels.runtime.tape import host
 from ..communicator import Communicator
-from .buckets import Buckets
+from ..transfer import Swap
+from .buckets import Buckets, large_matrices
+from .factors import Factors, Meeting, Pair
 from .node import NodeStrategy, Window
 from .strategy import SQUARES, STATUS_SIZE, Options
+
+# Factors travel in place of a gradient if they are this much of it at most. Every node then multiplies the whole
+# batch, which for this many rows on each rank takes about half the time that it saves at 10 Gbit/s.
+_LARGEST_SHARE, _MOST_ROWS = 0.75, 256
 
 
 class TwoLevel(NodeStrategy):
@@ -25,9 +34,48 @@ class TwoLevel(NodeStrategy):
 
     def __init__(self, communicator: Communicator, layout: Layout, options: Options, window: Window) -> None:
         super().__init__(communicator, layout, window)
-        self._buckets = Buckets(communicator, layout, window, options.compression is not None, options.whole_parameters)
-        self.status, self.owned, self._squares = np.zeros(STATUS_SIZE), self._buckets.owned, np.zeros(1)
-        self._check = self._squares_tape(self.owned, self._squares)
+        compressed, whole = options.compression is not None, options.whole_parameters
+        self._allows_factors = not (compressed or whole)
+        alone = large_matrices(layout) if self._allows_factors else []
+        self._buckets = Buckets(communicator, layout, window, compressed, whole, alone=alone)
+        self.status, self.owned = np.zeros(STATUS_SIZE), self._buckets.owned
+        # For each rank, the first rank of its node.
+        self._first_ranks = np.array(communicator.all_gather(self.owners.share(communicator.rank)))
+        self._swaps: weakref.WeakKeyDictionary[Factors, dict[int, Swap]] = weakref.WeakKeyDictionary()
+
+    def factors_for(self, context: Context, is_split_evenly: bool) -> Factors | None:
+        """The samples of one node lie together, so that one message holds them."""
+        if not (self._allows_factors and is_split_evenly):
+            return None
+
+        def pays(pair: Pair, density: float) -> bool:
+            rows = len(pair.x) * density / min(self.communicator.node_sizes)
+            return rows <= _MOST_ROWS and pair.x.size + pair.dy.size <= _LARGEST_SHARE * pair.slot.array.size
+
+        order = np.argsort(self._first_ranks, kind="stable")
+        before = order[: order.tolist().index(self.communicator.rank)]
+        first_row = self._samples_of_ranks(context.rows)[before].sum(keepdims=True)
+        return self._new_factors(context, Meeting(large_matrices(self.layout), pays, first_row))
+
+    def _samples_of_ranks(self, samples: int) -> np.ndarray:
+        size = self.communicator.size
+        return np.diff(even_edge(samples, np.arange(size + 1), size))
+
+    def use(self, factors: Factors | None) -> None:
+        super().use(factors)
+        if factors and factors not in self._swaps:
+            self._swaps[factors] = self._swaps_for(factors)
+        self._buckets.swaps = self._swaps[factors] if factors else {}
+
+    def _swaps_for(self, factors: Factors) -> dict[int, Swap]:
+        """A node's first rank sends for all of them."""
+        samples = self._samples_of_ranks(factors.samples)
+        cuts = np.cumsum([samples[self._first_ranks == first].sum() for first in np.unique(self._first_ranks)])[:-1]
+        numbers, swaps = {start: number for number, (start, _) in enumerate(self._buckets.spans)}, {}
+        for slot, *arrays in factors.pairs:
+            parts = [np.split(array.reshape(factors.samples, -1), cuts) for array in arrays if self.owners.rank == 0]
+            swaps[numbers[slot.start]] = Swap(self.communicator.across_nodes, parts, numbers[slot.start])
+        return swaps
 
     @contextmanager
     def overlapping(self) -> Iterator[Callable[[int], None] | None]:
@@ -53,11 +101,13 @@ class TwoLevel(NodeStrategy):
     def exchange(self) -> list[float]:
         is_summed = self.communicator.start_sum(self.status)
         self._buckets.finish()
-        self._squares[0] = 0
-        self._check.replay()
+        squares = self._squares_outside_factors(self.owned)
+        if self.factors:
+            self.waiting += self.window.wait()  # until the node's first rank has all rows
+            squares += self.factors.multiply()
         start = perf_counter()
         self.communicator.wait_until(is_summed)
-        self.status[SQUARES] = squares = self.window.sum(float(self._squares[0]), column=1)
+        self.status[SQUARES] = squares = self.window.sum(squares, column=1)
         self.waiting += perf_counter() - start
         if not squares < float(np.finfo(self.layout.dtype).max):
             self._buckets.forget_rounding()
