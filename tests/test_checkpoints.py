@@ -331,7 +331,6 @@ def test_ctrl_c_that_does_not_stop_a_step_interrupts_the_script(times, epochs, t
 
 def test_the_end_of_a_slurm_job_acts_as_a_time_limit(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 2))
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     with pytest.raises(SystemExit, match="75"):
         trained(checkpoint=tmp_path, epochs=None, validation_callback=lambda _state: time.sleep(0.1))
 

@@ -58,9 +58,15 @@ def _marked_by_parent(mark: str, launch: Launch) -> bool:
     return described == repr(launch) and process != str(os.getpid())
 
 
+def is_notebook() -> bool:
+    """A running kernel, since a script may import ipykernel too."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
 def _is_interactive_step(launch: Launch) -> bool:
     """In `srun -n 4 --pty bash` only the first task does anything, and so it does in a notebook started there."""
-    is_attended = "ipykernel" in sys.modules or ("SLURM_PTY_PORT" in os.environ and os.isatty(0))
+    is_attended = is_notebook() or ("SLURM_PTY_PORT" in os.environ and os.isatty(0))
     return is_attended and launch.launcher == _SRUN and launch.rank == 0 and "PMIX_RANK" not in os.environ
 
 

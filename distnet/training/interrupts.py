@@ -10,13 +10,15 @@ import threading
 import time
 from typing import Any, Self
 
+from ..distributed.launcher import is_notebook
+
 EXIT_STATUS = 75  # EX_TEMPFAIL: try again later
 _SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 _SIGACTION_BYTES = 512  # more than struct sigaction needs on any platform
 
 
 def is_interactive() -> bool:
-    return "ipykernel" in sys.modules or hasattr(sys, "ps1") or bool(sys.flags.interactive)
+    return is_notebook() or hasattr(sys, "ps1") or bool(sys.flags.interactive)
 
 
 class Interrupts:

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..distributed.launcher import is_notebook
+
 _LAUNCHERS = ("mpiexec", "mpirun", "orterun", "prterun")
 _USUAL_COLUMNS, _NOTEBOOK_COLUMNS = 80, 100
 
@@ -21,18 +23,14 @@ def _launchers_error_stream() -> str | None:
     return None
 
 
-def _is_notebook() -> bool:
-    return type(sys.stderr).__module__.startswith("ipykernel")
-
-
 def report_stream() -> TextIO:
     """A notebook shows standard error as a red warning."""
-    return sys.stdout if _is_notebook() else sys.stderr
+    return sys.stdout if is_notebook() else sys.stderr
 
 
 def columns() -> int | None:
     """The width of the screen that this process's messages reach, or `None` for a file or a pipe."""
-    if _is_notebook():
+    if is_notebook():
         return _NOTEBOOK_COLUMNS
     with contextlib.suppress(OSError, ValueError):
         if (device := _launchers_error_stream()) is None:

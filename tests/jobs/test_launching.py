@@ -71,8 +71,10 @@ def test_one_process_needs_no_mpi_library_and_a_job_says_how_to_get_one(tmp_path
 
 def test_a_notebook_in_a_slurm_step_is_one_process_but_a_script_there_is_refused(tmp_path):
     step = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4"}
-    assert "each of the 4 processes would train alone" in run(TRAIN, None, tmp_path, env=step, check=False).output
-    run(f"import ipykernel; {TRAIN}", None, tmp_path, env=step)
+    script = run(f"import ipykernel.zmqshell; {TRAIN}", None, tmp_path, env=step, check=False)
+    assert "each of the 4 processes would train alone" in script.output
+    kernel = "from ipykernel.inprocess import InProcessKernelManager as M; M().start_kernel()"
+    run(f"{kernel}; {TRAIN}", None, tmp_path, env=step)
 
 
 @pytest.mark.parametrize("ranks", [None, 2])
