@@ -74,7 +74,7 @@ FATAL = {
         r"waiting in fit, but rank 1 on \S+ has exited",
     ),
     "exit in a step": ("fit_with_fault(sys.exit, 0)", r"waiting in step 3 of fit, but rank 1 on \S+ left it"),
-    "exit without cleaning up": ("fit_with_fault(os._exit, 0)", LAUNCHERS_REPORT),
+    "exit without cleaning up": ("fit_with_fault(os._exit, 3)", LAUNCHERS_REPORT),
     "killed": ("fit_with_fault(signal.raise_signal, signal.SIGKILL)", LAUNCHERS_REPORT),
     "predict under a rank check": (
         "fit(perceptron()); rank == 0 and now(dn.predict, perceptron(), table()[0])",
