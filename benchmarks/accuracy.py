@@ -23,7 +23,7 @@ def main() -> None:
     table = [["test accuracy, %", "float32", "bfloat16"]]
     for name, epochs in EPOCHS.items():
         workload = replace(STANDARD[name], rows=60_000, fashion_mnist=arguments.data)
-        data, row = workload.data(), [f"{name}, {epochs} epochs"]
+        data, row = workload.data(), [f"{name}, {epochs} epoch{'s' * (epochs > 1)}"]
         for precision in table[0][1:]:
             scores = []
             for seed in range(arguments.seeds):
