@@ -215,7 +215,7 @@ class ParametricFunction:
 
     def initialize(self, seed: int = 0) -> Self:
         """Redraw all weights from `seed`."""
-        seed = whole_number("seed", seed, least=0)
+        seed = vars(self)["_seed"] = whole_number("seed", seed, least=0)
         done: set[int] = set()
         for index, (_, function) in enumerate(walk(self)):
             random = np.random.default_rng([seed, index])
