@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import FormatError, MismatchError
-from ..data.dataset import differences
+from ..data.fingerprint import differences
 from ..distributed.communicator import Communicator
 from ..distributed.strategies.strategy import SAVE, STOP
 from ..formats import architecture

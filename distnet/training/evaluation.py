@@ -21,8 +21,9 @@ from ..core.settings import describe_model
 from ..costs.cost import Cost
 from ..costs.cross_entropy import Classification
 from ..costs.metrics import AnyMetric, Metric, named_metrics
-from ..data.dataset import Dataset, require_agreement, sampled_sums
+from ..data.dataset import Dataset
 from ..data.feed import Part
+from ..data.fingerprint import fingerprint, require_agreement, sampled_sums
 from ..data.sources import ArraySource
 from ..distributed.communicator import SINGLE, Communicator
 from ..distributed.job import resolve
@@ -50,7 +51,7 @@ def _agree(communicator: Communicator, dataset: Dataset, model: ParametricFuncti
     def describe() -> dict[str, Any]:
         weights = {name: ArraySource(np.atleast_1d(array)) for name, array in model.parameters.items()}
         sampled = {f"values of the model's {name!r}": sampled_sums(source, name) for name, source in weights.items()}
-        return dataset.fingerprint() | settings | sampled
+        return fingerprint(dataset) | settings | sampled
 
     dataset.join_shards(communicator)
     require_agreement(communicator, communicator.together(describe))

@@ -7,8 +7,9 @@ from ..core.arguments import flag, whole_number
 from ..core.settings import describe
 from ..costs.cost import Cost
 from ..costs.metrics import AnyMetric
-from ..data.dataset import Dataset, LocalShard, require_agreement
+from ..data.dataset import Dataset, LocalShard
 from ..data.feed import Part
+from ..data.fingerprint import fingerprint, require_agreement
 from ..data.transform import Transform, transformed
 from ..distributed.communicator import Communicator
 from ..optimizers.optimizer import Optimizer
@@ -66,7 +67,7 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What a resumed run must have in common with this one."""
         return {
-            **{key: value for dataset in self.datasets for key, value in dataset.fingerprint().items()},
+            **{key: value for dataset in self.datasets for key, value in fingerprint(dataset).items()},
             **self.cost.settings(),
             **self.optimizer.settings(),
             **{name: value for name, value in asdict(self.settings).items() if name != "strategy"},

@@ -8,8 +8,9 @@ from ..core.arguments import instance, real_number
 from ..core.arrays import even_edge
 from ..core.errors import NonFiniteError
 from ..costs.cost import Cost
-from ..data.dataset import Dataset, require_agreement
+from ..data.dataset import Dataset
 from ..data.feed import Part
+from ..data.fingerprint import fingerprint, require_agreement
 from ..distributed.communicator import Communicator
 from ..distributed.job import resolve
 from ..distributed.strategies.strategy import LOSS, WEIGHT
@@ -88,9 +89,7 @@ class Trainer:
         dataset.join_shards(communicator)
         if communicator.size > 1:
             settings = self.cost.settings() | self.optimizer.settings() | asdict(self._settings)
-            require_agreement(
-                communicator, dataset.fingerprint() | settings | {"optimizer's step": self.optimizer.step}
-            )
+            require_agreement(communicator, fingerprint(dataset) | settings | {"optimizer's step": self.optimizer.step})
         if self._replica and self._replica.is_open:
             if self._settings.sync_every is None and len(set(communicator.all_gather(self._replica.checksum()))) > 1:
                 self._replica.repair()
