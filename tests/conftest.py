@@ -7,8 +7,8 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# These run only when they are named: the first needs a launcher, and the others root and Debian's packages.
-collect_ignore = ["mpi", "slurm", "hosts"]
+# These run only when they are named: they need a launcher, the `peers` extra, or root and Debian's packages.
+collect_ignore = ["mpi", "peers", "slurm", "hosts"]
 
 
 @pytest.hookimpl(trylast=True)

@@ -7,9 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
-from support.reference import Twin, assert_close, tensor
-from torch.nn import functional as F
+from support.closeness import assert_close
 
 import distnet as dn
 
@@ -41,54 +39,32 @@ class Margin(dn.Loss):
         return 2 * (estimate - 1) * np.eye(estimate.shape[1])[target]
 
 
-def plain(function, **options):
-    return lambda estimate, target: (function(estimate, target.double(), reduction="none", **options), 1)
-
-
-def cross_entropy(weights=None, smoothing=0.0):
-    weights = tensor(np.array(weights or [1.0] * 4))
-
-    def reference(logits, target):
-        losses = F.cross_entropy(logits.movedim(-1, 1), target, weights, reduction="none", label_smoothing=smoothing)
-        return losses, target @ weights if target.is_floating_point() else weights[target]
-
-    return reference
-
-
-def weighted_binary(logits, target):
-    smooth = 0.8 * target.double() + 0.1
-    losses = F.binary_cross_entropy_with_logits(logits, smooth, pos_weight=torch.tensor(6.0), reduction="none")
-    return 0.5 * losses, 0.5 + 2.5 * target.double()
-
-
-# The loss, its data, and PyTorch's losses with what each counts for.
+# Each loss with its data.
 LOSSES = {
-    "MSE": (dn.MSE(), X, VALUES, plain(F.mse_loss)),
-    "MSE of pixels": (dn.MSE(), PIXELS, random.standard_normal((ROWS, 2, 5, 4)), plain(F.mse_loss)),
-    "MAE": (dn.MAE(), X, VALUES, plain(F.l1_loss)),
-    "Huber": (dn.Huber(1.5), X, VALUES, plain(F.huber_loss, delta=1.5)),
-    "labels": (dn.CrossEntropy(), X, LABELS, cross_entropy()),
-    "probabilities": (dn.CrossEntropy(), X, PROBABILITIES, cross_entropy()),
-    "smoothing": (dn.CrossEntropy(label_smoothing=0.2), X, LABELS, cross_entropy(smoothing=0.2)),
-    "class weights": (dn.CrossEntropy(class_weights=CLASS_WEIGHTS), X, LABELS, cross_entropy(CLASS_WEIGHTS)),
+    "MSE": (dn.MSE(), X, VALUES),
+    "MSE of pixels": (dn.MSE(), PIXELS, random.standard_normal((ROWS, 2, 5, 4))),
+    "MAE": (dn.MAE(), X, VALUES),
+    "Huber": (dn.Huber(1.5), X, VALUES),
+    "labels": (dn.CrossEntropy(), X, LABELS),
+    "probabilities": (dn.CrossEntropy(), X, PROBABILITIES),
+    "smoothing": (dn.CrossEntropy(label_smoothing=0.2), X, LABELS),
+    "class weights": (dn.CrossEntropy(class_weights=CLASS_WEIGHTS), X, LABELS),
     **{
         f"weighted and smoothed {name}": (
             dn.CrossEntropy(class_weights=np.array(CLASS_WEIGHTS), label_smoothing=0.1),
             *data,
-            cross_entropy(CLASS_WEIGHTS, 0.1),
         )
         for name, data in {"labels": (X, LABELS), "rows": (X, PROBABILITIES), "pixels": (PIXELS, PIXEL_LABELS)}.items()
     },
-    "binary": (dn.BinaryCrossEntropy(), X, BITS, plain(F.binary_cross_entropy_with_logits)),
-    "soft binary": (dn.BinaryCrossEntropy(), X, PROBABILITIES, plain(F.binary_cross_entropy_with_logits)),
-    "weighted binary": (dn.BinaryCrossEntropy(class_weights=(0.5, 3), label_smoothing=0.2), X, BITS, weighted_binary),
-    "own": (LogCosh(), X, VALUES, lambda estimate, target: ((estimate - target).cosh().log(), 1)),
-    "own of labels": (Margin(), X, LABELS, lambda estimate, y: ((1 - estimate[range(len(y)), y]) ** 2, 1)),
+    "binary": (dn.BinaryCrossEntropy(), X, BITS),
+    "soft binary": (dn.BinaryCrossEntropy(), X, PROBABILITIES),
+    "weighted binary": (dn.BinaryCrossEntropy(class_weights=(0.5, 3), label_smoothing=0.2), X, BITS),
+    "own": (LogCosh(), X, VALUES),
+    "own of labels": (Margin(), X, LABELS),
 }
 ENDINGS = {dn.CrossEntropy: dn.Softmax, dn.BinaryCrossEntropy: dn.Sigmoid}
-every_loss = pytest.mark.parametrize(("loss", "x", "y", "reference"), LOSSES.values(), ids=LOSSES)
 every_classifier = pytest.mark.parametrize(
-    ("loss", "x", "y"), [pytest.param(*case[:3], id=name) for name, case in LOSSES.items() if type(case[0]) in ENDINGS]
+    ("loss", "x", "y"), [pytest.param(*case, id=name) for name, case in LOSSES.items() if type(case[0]) in ENDINGS]
 )
 
 
@@ -96,47 +72,9 @@ def dense(dtype=np.float64, outputs=4):
     return dn.Sequential(dn.Dense(3, outputs)).astype(dtype).initialize(0)
 
 
-def weighted_mean(losses, counts, weights=None):
-    weights = torch.ones_like(losses) if weights is None else tensor(weights)
-    weights = weights.reshape(weights.shape + (1,) * (losses.ndim - weights.ndim)).expand(losses.shape)
-    return (losses * weights).sum() / (counts * weights).sum()
-
-
 def fit(cost, x, y, **options):
     settings = {"optimizer": dn.SGD(0.5), "batch_size": ROWS, "epochs": 1, "progress": False}
     return dn.fit(cost, x, y, **settings | options)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@every_loss
-def test_cost_and_gradient_for_an_estimate_agree_with_pytorch(loss, x, y, reference, dtype):
-    cost = dn.Cost(dense(dtype), loss)
-    estimate = cost.estimator.output(x)
-    expected = weighted_mean(*reference(inputs := tensor(estimate, requires_grad=True), tensor(y)))
-    expected.backward()
-    value, gradient = cost.cost_for_estimate(estimate, y), cost.gradient_for_estimate(estimate, y)
-    assert type(value) is float
-    assert gradient.dtype == dtype
-    assert_close(dtype(value), expected)
-    assert_close(gradient, inputs.grad)
-
-
-@pytest.mark.parametrize("weights", [None, np.arange(ROWS) % 3 * 1.5], ids=["plain", "sample weights"])
-@every_loss
-def test_gradients_evaluate_and_fit_agree_with_pytorch(loss, x, y, reference, weights):
-    cost = dn.Cost(dense(), loss)
-    twin = Twin(cost.estimator)
-    expected = weighted_mean(*reference(twin(tensor(x)), tensor(y)), weights)
-    expected.backward()
-    for name, gradient in cost.gradients(x, y, sample_weight=weights).items():
-        assert_close(gradient, twin.parameters[name].grad)
-    for name, gradient in cost.numerical_gradients(x, y, sample_weight=weights).items():
-        assert_close(gradient, twin.parameters[name].grad, 1e-7)
-    assert dn.evaluate(cost, x, y, sample_weight=weights)["loss"] == pytest.approx(expected.item(), rel=1e-12)
-    history = fit(cost, x, y, sample_weight=weights, micro_batch_size=4)
-    assert history["loss"] == pytest.approx([expected.item()], rel=1e-12)
-    torch.optim.SGD(twin.parameters.values(), 0.5).step()
-    twin.assert_matches()
 
 
 def test_weights_for_pixels_mask_them():
@@ -213,7 +151,8 @@ def test_a_softmax_hidden_in_an_own_layer_is_never_applied_twice():
 
 def test_from_logits_overrides_what_cost_sees():
     model = dn.Sequential(dense(), dn.Softmax())
-    expected = F.cross_entropy(tensor(model.output(X)), tensor(LABELS)).item()
+    logits = model.output(X)
+    expected = np.mean(np.log(np.exp(logits).sum(1)) - logits[range(ROWS), LABELS])
     assert fit(dn.Cost(model, dn.CrossEntropy(), from_logits=True), X, LABELS)["loss"] == pytest.approx([expected])
     with pytest.raises(ValueError, match="expected probabilities"):
         fit(dn.Cost(dense(), dn.CrossEntropy(), from_logits=False), X, LABELS)
@@ -297,39 +236,6 @@ class Orthogonal(dn.Regularizer):
 class NonNegative(dn.Regularizer):
     def project(self, weights):
         np.maximum(weights, 0, out=weights)
-
-
-REGULARIZERS = {  # each with its penalty and its projection in PyTorch
-    "L2": (dn.L2(0.3), lambda w: 0.15 * w.square().sum(), None),
-    "L1": (dn.L1(0.1), lambda w: 0.1 * w.abs().sum(), None),
-    "L1 and L2": ([dn.L1(0.1), dn.L2(0.3)], lambda w: 0.1 * w.abs().sum() + 0.15 * w.square().sum(), None),
-    "MaxNorm": (dn.MaxNorm(0.9), None, lambda w: w * (0.9 / w.norm(dim=0)).clamp(max=1)),
-    "own penalty": (Orthogonal(), lambda w: 0.1 * (w.T @ w - torch.eye(w.shape[1])).square().sum(), None),
-    "own constraint": (NonNegative(), None, torch.relu),
-}
-
-
-@pytest.mark.parametrize("way", ["fit", "micro-batches", "update"])
-@pytest.mark.parametrize(("regularizer", "penalty", "project"), REGULARIZERS.values(), ids=REGULARIZERS)
-def test_regularizers_act_once_a_step_on_the_parameters_that_match(regularizer, penalty, project, way):
-    model = dn.Sequential(dn.Dense(3, 5), dn.Tanh(), dn.Dense(5, 4)).astype(np.float64).initialize(0)
-    model.parameters["0.weight"][0, 0] = 0
-    cost, twin, optimizer = dn.Cost(model, dn.MSE(), {"*.weight": regularizer}), Twin(model), dn.Adam(0.05)
-    peer = torch.optim.Adam(twin.parameters.values(), 0.05)
-    weights = [twin.parameters["0.weight"], twin.parameters["2.weight"]]
-    for _ in range(4):
-        peer.zero_grad()
-        loss = F.mse_loss(twin(tensor(X)), tensor(VALUES))
-        (loss + sum(map(penalty, weights)) if penalty else loss).backward()
-        peer.step()
-        for weight in weights if project else ():
-            weight.data = project(weight.data)
-        if way == "update":
-            cost.update(cost.gradients(X, VALUES), optimizer)
-        else:
-            history = fit(cost, X, VALUES, optimizer=optimizer, micro_batch_size=None if way == "fit" else 3)
-            assert history["loss"] == pytest.approx([loss.item()])
-    twin.assert_matches(1e-9)
 
 
 def test_max_norm_bounds_each_filter_and_leaves_a_zero_bias_alone():

@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
-from support.reference import Twin, assert_close, tensor
+from support.closeness import assert_close
 
 import distnet as dn
 
@@ -20,30 +19,6 @@ X, Y = random.standard_normal((12, 4)), random.standard_normal((12, 2))
 def train(model, x=X, y=Y, optimizer=None, **options):
     settings = {"optimizer": optimizer or dn.AdamW(0.01), "batch_size": 5, "epochs": 2, "progress": False}
     return dn.fit(dn.Cost(model, dn.MSE()), x, y, **settings | options)
-
-
-def test_a_graph_with_branches_sharing_and_nesting_computes_what_it_reads_like():
-    shared, gate, inner, last = dn.Dense(4, 4), dn.Dense(4, 4), dn.Dense(4, 4), dn.Dense(8, 2)
-    x = dn.Input()
-    twice = shared(dn.Tanh()(shared(x)))
-    gated = dn.Multiply()(twice, dn.Sigmoid()(gate(x)))
-    model = dn.Graph(x, last(dn.Concatenate()([dn.Add()(gated, x, x), dn.Residual(inner, dn.ReLU())(twice)])))
-    model = dn.Sequential(model).astype(np.float64)
-    twin = Twin(model)
-
-    def dense(layer, x):
-        return twin._run(layer, x, False)
-
-    x = tensor(X, requires_grad=True)
-    twice = dense(shared, dense(shared, x).tanh())
-    expected = dense(last, torch.cat([twice * dense(gate, x).sigmoid() + 2 * x, twice + dense(inner, twice).relu()], 1))
-    expected.backward(tensor(Y))
-    input_gradient, gradients = model.gradients(X, Y)
-    assert_close(model(X), expected)
-    assert_close(input_gradient, x.grad)
-    assert len(gradients) == 8
-    for name, gradient in gradients.items():
-        assert_close(gradient, twin.parameters[name].grad)
 
 
 def test_a_graph_may_have_several_outputs_and_an_unused_input():
@@ -155,20 +130,6 @@ def test_threads_may_share_a_model():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(model.output, batches))
     assert all(map(np.array_equal, results, map(model.output, batches)))
-
-
-def test_frozen_parameters_escape_decay_and_regularizers_but_pass_gradients_on():
-    model = dn.Sequential(dn.Dense(4, 3), dn.Tanh(), dn.Dense(3, 3), dn.Dense(3, 2)).astype(np.float64).freeze("2.*")
-    assert model.frozen == {"2.weight", "2.bias"}
-    twin = Twin(model)
-    optimizer = torch.optim.AdamW([each for name, each in twin.parameters.items() if name[0] != "2"], 0.01)
-    for _ in range(2):
-        optimizer.zero_grad()
-        torch.nn.functional.mse_loss(twin(tensor(X)), tensor(Y)).backward()
-        optimizer.step()
-    cost = dn.Cost(model, dn.MSE(), {"2.weight": [dn.L2(1.0), dn.MaxNorm(0.01)]})
-    dn.fit(cost, X, Y, optimizer=dn.AdamW(0.01), batch_size=12, epochs=2, progress=False)
-    twin.assert_matches()
 
 
 def test_parameters_can_thaw_between_calls_with_one_optimizer():
@@ -321,13 +282,6 @@ def test_dropout_masks_differ_by_row_step_layer_and_seed_and_the_gradient_uses_t
     for together in (both, first[0] & first[1], first[:, 1:] & first[:, :-1], first & masks(1)[0]):
         assert together.mean() == pytest.approx(0.75**2, abs=0.015)
     assert np.array_equal(first, masks(0)[0])
-
-
-@pytest.mark.parametrize("kind", [dn.BatchNorm, dn.LayerNorm])
-def test_normalization_keeps_its_digits_under_a_large_offset(kind):
-    x, watch = (1e4 + random.standard_normal((3000, 20))).astype(np.float32), Watch()
-    train(dn.Sequential(kind(20), watch), x, x, batch_size=3000, epochs=1, shuffle=False)
-    assert_close(watch.inputs[0], Twin(kind(20))(tensor(x), training=True), 5e-4)
 
 
 def test_batch_norm_survives_a_last_batch_of_one_row():

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import torch
 
 import distnet as dn
 
@@ -59,7 +58,6 @@ FORMS = {
     "pandas": table,
     "nullable pandas": lambda array: table(array.astype(int), "Int64"),
     "categorical pandas": lambda array: table(array.astype(int), "category"),
-    "tensor": torch.tensor,
 }
 
 
@@ -87,7 +85,7 @@ def test_every_form_of_data_gives_the_same_bits_and_is_left_unchanged(form, loss
     data = form(X), form(y), form(LABELS + 1)
     before = copy.deepcopy(data)
     np.testing.assert_equal(everything(*data, loss), everything(X, y, LABELS + 1, loss))
-    assert all(map(np.array_equal, data, before))
+    assert all(map(np.array_equal, data, before, strict=True))
 
 
 def test_booleans_and_columns_of_mixed_types_are_numbers():

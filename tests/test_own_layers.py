@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from support.reference import assert_close
+from support.closeness import assert_close
 
 import distnet as dn
 

@@ -45,10 +45,9 @@ def together(cache, *processors):
     return [output_of(process) for process in processes]
 
 
-def test_kernels_and_layers_pass_on_avx2_alone():
-    files = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_shortcuts.py", "test_layers.py")]
-    chosen = "test_kernels or test_shortcuts or test_any_ or (training and onvolutions)"
-    assert " passed" in output_of(python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen, **AVX2))
+def test_kernels_pass_on_avx2_alone():
+    files = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_shortcuts.py")]
+    assert " passed" in output_of(python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, **AVX2))
 
 
 def test_bfloat16_trains_in_float32_and_says_so_on_avx2():

@@ -4,9 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
-from support.reference import Twin, assert_close, tensor
-from torch.nn import functional as F
+from support.closeness import assert_close
 
 import distnet as dn
 
@@ -47,27 +45,6 @@ def batches_of(**options):
 def assert_same(model, expected, tolerance=0.0):
     for name, array in {**expected.parameters, **expected.buffers}.items():
         assert_close({**model.parameters, **model.buffers}[name], array, tolerance, name)
-
-
-@pytest.mark.parametrize(("build", "x"), [(perceptron, X), (residual_network, IMAGES)])
-def test_fifty_shuffled_steps_and_their_history_agree_with_pytorch(build, x):
-    model = build()
-    twin, losses, validations = Twin(model), [], []
-    optimizer = torch.optim.Adam(twin.parameters.values(), 0.01)
-    for step, rows in enumerate(batches_of(epochs=10, seed=3), 1):
-        optimizer.zero_grad()
-        loss = F.cross_entropy(twin(tensor(x[rows]), training=True), tensor(LABELS[rows]))
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item() * len(rows))
-        if step % 5 == 0:
-            logits, labels = twin(tensor(x[:21])), tensor(LABELS[:21])
-            validations.append([F.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).numpy().mean()])
-    history = fit(model, x, epochs=10, seed=3, validation_data=(x[:21], LABELS[:21]))
-    twin.assert_matches(1e-9)
-    assert history["loss"] == pytest.approx(np.reshape(losses, (10, 5)).sum(1) / 47, rel=1e-9)
-    np.testing.assert_allclose(np.transpose([history["val_loss"], history["val_accuracy"]]), validations, rtol=1e-9)
-    assert_close(dn.predict(model, x), twin(tensor(x)), 1e-9)
 
 
 def test_every_row_is_used_once_an_epoch_in_a_new_order_drawn_from_the_seed():
@@ -126,17 +103,6 @@ def test_micro_batches_change_nothing_but_rounding(size):
     options = {"sample_weight": 1 + LABELS, "transform": jitter}
     assert fit(model, micro_batch_size=size, **options)["loss"] == pytest.approx(fit(expected, **options)["loss"])
     assert_same(model, expected, 1e-9)
-
-
-def test_batch_norm_takes_its_statistics_from_each_micro_batch():
-    model = residual_network()
-    twin = Twin(model)
-    for rows in (slice(20), slice(20, 40), slice(40, 47)):
-        logits = twin(tensor(IMAGES[rows]), training=True)
-        (F.cross_entropy(logits, tensor(LABELS[rows]), reduction="sum") / 47).backward()
-    torch.optim.SGD(twin.parameters.values(), 0.1).step()
-    fit(model, IMAGES, optimizer=dn.SGD(0.1), batch_size=47, micro_batch_size=20, epochs=1, shuffle=False)
-    twin.assert_matches()
 
 
 def test_a_transform_may_reshape_and_overwrite_its_rows_and_never_sees_validation_data():
@@ -207,17 +173,6 @@ def test_a_run_that_diverges_says_so_and_keeps_finite_weights():
     with pytest.raises(dn.NonFiniteError, match="lower the learning rate"):
         dn.fit(dn.Cost(model, dn.MSE()), X, X, optimizer=dn.SGD(1e3), batch_size=11, epochs=50, progress=False)
     assert all(np.isfinite(array).all() for array in model.parameters.values())
-
-
-@pytest.mark.parametrize("rows", [0, 1, 2, 3, 1024, 2500])
-def test_predict_gives_every_row_in_order(rows, tmp_path):
-    model, x = perceptron(dn.Dropout(0.5)), random.standard_normal((rows, 6))
-    first, expected = dn.predict(model, x), Twin(model)(tensor(x))
-    dn.predict(model, -x)
-    assert_close(first, expected)
-    out = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", np.float32, (rows, 3))
-    assert dn.predict(model, x, out=out) is out
-    assert_close(np.load(tmp_path / "out.npy"), expected)
 
 
 def test_predict_refuses_an_unfit_out():

@@ -12,5 +12,5 @@ def strategy(request, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if request.param == "fallback":
-        monkeypatch.setattr(os, "memfd_create", refuse)
+        monkeypatch.setattr("distnet.distributed.memory.anonymous_file", refuse)
     return "allreduce" if request.param == "allreduce" else "auto"

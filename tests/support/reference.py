@@ -2,23 +2,19 @@
 
 import math
 
-import numpy as np
 import torch
 from torch.nn import functional as F
 
 import distnet as dn
 
+from . import closeness
+
 torch.set_num_threads(1)  # its threads spin, which is very slow beside other work
-TOLERANCE = {np.dtype(np.float32): 2e-5, np.dtype(np.float64): 1e-11}
 
 
-def assert_close(found, expected, tolerance=None, name="", floor=0.0):
-    """Relative to the largest expected value, since a sum's rounding follows its terms."""
-    expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else np.asarray(expected)
-    assert np.shape(found) == expected.shape, name
-    size = abs(expected[np.isfinite(expected)]).max(initial=floor)
-    tolerance = TOLERANCE[found.dtype] if tolerance is None else tolerance
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * size, err_msg=name)
+def assert_close(found, expected, *arguments, **options):
+    expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else expected
+    closeness.assert_close(found, expected, *arguments, **options)
 
 
 def tensor(array, requires_grad=False):
