@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from .runtime.atomics import read_shared, write_shared
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.threads import relax
 
 WORDS_PER_MEMBER = 16  # so that no two members write to one cache line
 _YIELDS = 20_000
 
 
-@Kernel
+@NumbaKernel
 def _wait(_task: Any, counts: Any, member: int, members: int, arrive: int, spins: int, passed: Any) -> None:
     round_number = counts[member * WORDS_PER_MEMBER] + arrive
     write_shared(counts, member * WORDS_PER_MEMBER, round_number)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .precision import round_to_bfloat16
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.processor import lanes_of
 from .runtime.tape import launch
 from .runtime.threads import share
@@ -27,7 +27,7 @@ def _widen(like: Any, halves: Any, at: Any, count: Any) -> Any:
     )
 
 
-@Kernel
+@NumbaKernel
 def _compress(task: Any, x: Any, residual: Any, out: Any, size: int) -> None:
     start, stop = share(task, size, 64)
     for at in range(start, stop, lanes(x)):
@@ -37,7 +37,7 @@ def _compress(task: Any, x: Any, residual: Any, out: Any, size: int) -> None:
         store(residual, at, where(lost == lost, lost, 0), stop - at)
 
 
-@Kernel
+@NumbaKernel
 def _expand(task: Any, halves: Any, out: Any, size: int) -> None:
     start, stop = share(task, size, 64)
     for at in range(start, stop, lanes(out)):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .offsets import offsets, strided
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.processor import lanes_of
 from .runtime.tape import empty, launch
 from .runtime.threads import share
@@ -80,7 +80,7 @@ def _accumulate(sums: Any, start: Any, columns: Any, summands: Any, count: Any) 
         store(sums, at, load(sums, at, count, width=summand.lanes) + summand, count)
 
 
-@Kernel
+@NumbaKernel
 def _map(task: Any, function: Any, like: Any, inputs: Any, outputs: Any, rows: int, columns: int) -> None:
     step = lanes(like)
     by_row = rows >= task[1]
@@ -98,7 +98,7 @@ def _map(task: Any, function: Any, like: Any, inputs: Any, outputs: Any, rows: i
             _evaluate(function, like, sources, targets, whole, stop - whole)
 
 
-@Kernel
+@NumbaKernel
 def _map_and_sum(
     task: Any,
     function: Any,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.processor import LINE_BYTES
 from .runtime.tape import launch
 from .runtime.threads import share
@@ -14,7 +14,7 @@ from .vectors import lanes, load, load_as, prefetch, prefetch_to_write, shifted,
 _BYTES_AHEAD = 4096
 
 
-@Kernel
+@NumbaKernel
 def _take(
     task: Any, table: Any, stride: int, numbers: Any, out: Any, rows: int, columns: int, ahead: int, line: int
 ) -> None:
@@ -29,7 +29,7 @@ def _take(
             store(out, row * columns + at, load_as(out, source, at, columns - at), columns - at)
 
 
-@Kernel
+@NumbaKernel
 def _add(task: Any, table: Any, table_rows: int, numbers: Any, values: Any, rows: int, columns: int) -> None:
     first, last = share(task, table_rows)
     for row in range(rows):
@@ -40,7 +40,7 @@ def _add(task: Any, table: Any, table_rows: int, numbers: Any, values: Any, rows
                 store(target, at, load(target, at, columns - at) + value, columns - at)
 
 
-@Kernel
+@NumbaKernel
 def _put(task: Any, table: Any, first: Any, values: Any, size: int, columns: int) -> None:
     start, stop = share(task, size, 64)
     target = shifted(table, first[0] * columns)

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.tape import empty, launch
 from .runtime.threads import share
 from .softmax import rows_of
 from .vectors import broadcast, first_lanes, lanes, load, shifted, store, sum_lanes
 
 
-@Kernel
+@NumbaKernel
 def _normalize(
     task: Any, x: Any, weight: Any, bias: Any, epsilon: float, y: Any, means: Any, scales: Any, rows: int, columns: int
 ) -> None:
@@ -34,7 +34,7 @@ def _normalize(
             store(target, at, normal * load(weight, at, left) + load(bias, at, left), left)
 
 
-@Kernel
+@NumbaKernel
 def _input_gradient(
     task: Any, x: Any, weight: Any, means: Any, scales: Any, dy: Any, dx: Any, rows: int, columns: int
 ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .offsets import offsets
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.tape import empty, launch
 from .runtime.threads import share
 from .runtime.tracing import traced
@@ -18,7 +18,7 @@ from .vectors import broadcast, lanes, load, prefetch_to_write, shifted, store, 
 _TAPS_AT_ONCE, _PLACES_AHEAD = 16, 4
 
 
-@Kernel
+@NumbaKernel
 def _largest(task: Any, windows: Any, out: Any, winners: Any) -> None:
     base, places, taps, place_count, tap_count, channels = windows
     for place in range(*share(task, place_count)):
@@ -34,7 +34,7 @@ def _largest(task: Any, windows: Any, out: Any, winners: Any) -> None:
                 store(winners, place * channels + at, winner, left)
 
 
-@Kernel
+@NumbaKernel
 def _sum(task: Any, windows: Any, out: Any, scale: float) -> None:
     base, places, taps, place_count, tap_count, channels = windows
     for place in range(*share(task, place_count)):
@@ -52,7 +52,7 @@ def _if_winner(value: Any, winners: Any, at: Any, left: Any, tap: Any) -> Any:
     return value if winners is None else where(load(winners, at, left, width=value.lanes) == tap, value, 0)
 
 
-@Kernel
+@NumbaKernel
 def _spread(task: Any, windows: Any, pixels: Any, winners: Any, scale: float, images: int, accumulate: int) -> None:
     base, places, taps, place_count, tap_count, channels = windows
     first, last = share(task, images)  # windows may overlap, but only within an image

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.tape import empty, launch
 from .runtime.threads import share
 from .runtime.tracing import Value, traced
@@ -36,7 +36,7 @@ def _pair_neighbours(low: Any, high: Any) -> Any:
     return _pair(low.shuffle(picks[::2], high), low.shuffle(picks[1::2], high))
 
 
-@Kernel
+@NumbaKernel
 def _pair_last_axis(task: Any, x: Any, out: Any, rows: int, length: int) -> None:
     size, words = lanes(x), (length + 1) // 2
     for row in range(*share(task, rows)):
@@ -46,7 +46,7 @@ def _pair_last_axis(task: Any, x: Any, out: Any, rows: int, length: int) -> None
             store(out, row * words + at, paired, words - at)
 
 
-@Kernel
+@NumbaKernel
 def _pair_inner_axis(task: Any, x: Any, out: Any, outer: int, length: int, inner: int) -> None:
     words = (length + 1) // 2
     for row in range(*share(task, outer * words)):

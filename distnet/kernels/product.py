@@ -8,7 +8,7 @@ import numpy as np
 from .activations import FUSABLE, activate
 from .offsets import offsets
 from .panels import add_up, own_block, pack, packable, partial_sums
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.processor import LINE_BYTES, lanes_of
 from .runtime.tape import empty, launch
 from .runtime.threads import share
@@ -52,7 +52,7 @@ def _activate_tile(out: Any, out_rows: Any, rows: int, columns: int, activation:
             at += lanes(out)
 
 
-@Kernel
+@NumbaKernel
 def _multiply(task: Any, left: Any, right: Any, out: Any, sizes: Any, blocking: Any, finish: Any) -> None:
     left_base, left_rows, left_steps = left
     out_base, out_rows, split_stride = out

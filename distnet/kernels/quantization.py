@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.tape import launch
 from .runtime.threads import share
 from .runtime.tracing import traced
@@ -48,7 +48,7 @@ def _step_size(largest: Any) -> Any:
     return step, step.view(np.uint32)
 
 
-@Kernel
+@NumbaKernel
 def _quantize(task: Any, x: Any, residual: Any, out: Any, size: int) -> None:
     for tile in range(*share(task, (size + TILE - 1) // TILE)):
         for column in range(0, _COLUMNS, lanes(x)):
@@ -62,7 +62,7 @@ def _quantize(task: Any, x: Any, residual: Any, out: Any, size: int) -> None:
                 store(out, target + (1 + word) * _COLUMNS, packed, None)
 
 
-@Kernel
+@NumbaKernel
 def _restore(task: Any, words: Any, out: Any, size: int) -> None:
     for tile in range(*share(task, (size + TILE - 1) // TILE)):
         for column in range(0, _COLUMNS, lanes(out)):

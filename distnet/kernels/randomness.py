@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.tape import empty, launch, unrecorded
 from .runtime.threads import share
 from .runtime.tracing import Value, Variable, repeat_while, traced
@@ -45,7 +45,7 @@ def _uniform(like: Any, row_key: Any, column: Any) -> Any:
     return (bits >> 8).view(np.int32).astype(like.dtype) * 2.0**-24
 
 
-@Kernel
+@NumbaKernel
 def _map(
     task: Any, function: Any, x: Any, out: Any, setting: float, place: Any, stream: int, rows: int, columns: int
 ) -> None:
@@ -94,7 +94,7 @@ def _walk(places: Any, sizes: Any, keys: Any) -> Any:
     return high.value * side + low.value
 
 
-@Kernel
+@NumbaKernel
 def _permute(task: Any, indices: Any, sizes: Any, groups: Any, varies: int, key: int, out: Any, count: int) -> None:
     start, stop = share(task, count, lanes(out))
     for at in range(start, stop, lanes(out)):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .functions import exp_nonpositive
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.tape import empty, launch
 from .runtime.threads import share
 from .runtime.tracing import inlined, traced
@@ -45,7 +45,7 @@ def _exponentiate(x: Any, out: Any, columns: int) -> Any:
     return peak, sum_lanes(sums)
 
 
-@Kernel
+@NumbaKernel
 def _softmax(task: Any, x: Any, y: Any, rows: int, columns: int) -> None:
     for row in range(*share(task, rows)):
         out = shifted(y, row * columns)
@@ -54,7 +54,7 @@ def _softmax(task: Any, x: Any, y: Any, rows: int, columns: int) -> None:
             store(out, at, load(out, at, columns - at) * scale, columns - at)
 
 
-@Kernel
+@NumbaKernel
 def _softmax_gradient(task: Any, y: Any, dy: Any, dx: Any, rows: int, columns: int) -> None:
     for row in range(*share(task, rows)):
         start, stop = row * columns, (row + 1) * columns
@@ -89,7 +89,7 @@ def _wanted(target: Any, row: Any, at: Any, columns: Any) -> Any:
     return where((lane_numbers(one.lanes) + at).astype(one.dtype) == target[0][row], one, 0)
 
 
-@Kernel
+@NumbaKernel
 def _cross_entropy(
     task: Any,
     logits: Any,

@@ -15,7 +15,7 @@ from llvmlite import ir
 from .activations import FUSABLE, activate
 from .offsets import offsets
 from .panels import add_up, is_contiguous, own_block, pack, packable, partial_sums, transpose_square
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.processor import IS_X86, LINE_BYTES, VECTOR_BYTES, lanes_of
 from .runtime.tape import empty, launch
 from .runtime.threads import share
@@ -35,7 +35,7 @@ def _non_zeros(row: Any, count: Any) -> Any:
     return word
 
 
-@Kernel
+@NumbaKernel
 def _mark(task: Any, left: Any, rows: int, depth: int, blocks: Any, marks: Any) -> None:
     """Copy `left` into `blocks[block, row]`, and mark its non-zero numbers in `marks[block, row]`."""
     groups = (rows + 15) // 16
@@ -108,7 +108,7 @@ def _write(sums: Any, rows: int, vectors: int, slots: Any, out: Any, overlaps: i
                 store(target, 0, activate(activation, load(source, 0), broadcast(base, slope)), count)
 
 
-@Kernel
+@NumbaKernel
 def _multiply(task: Any, left: Any, right: Any, out: Any, slots: Any, sizes: Any, finish: Any) -> None:
     blocks, marks = left
     right_base, steps, column_stride, run = right

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .elementwise import formula
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.tape import empty, launch
 from .runtime.threads import share
 from .vectors import broadcast, lanes, load_as, sum_lanes
@@ -19,7 +19,7 @@ def square(x: Any) -> Any:
     return x * x
 
 
-@Kernel
+@NumbaKernel
 def _sum_chunks(task: Any, function: Any, x: Any, size: int, sums: Any) -> None:
     step = lanes(sums)
     for chunk in range(*share(task, (size + _CHUNK - 1) // _CHUNK)):
@@ -38,7 +38,7 @@ def _sum_chunks(task: Any, function: Any, x: Any, size: int, sums: Any) -> None:
         sums[chunk] = sum_lanes(first + second + third + fourth)
 
 
-@Kernel
+@NumbaKernel
 def _add_up(_task: Any, sums: Any, count: int, scale: float, out: Any, accumulate: int) -> None:
     result = 0.0
     for index in range(count):

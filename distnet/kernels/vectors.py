@@ -7,7 +7,8 @@ import numpy as np
 from llvmlite import ir
 
 from .runtime.processor import LINE_BYTES, lanes_of
-from .runtime.tracing import Pointer, Value, Variable, allocate, builder, call, constant, llvm_type, traced, unify
+from .runtime.tracing import Pointer, Value, Variable, allocate, builder, call, constant, llvm_type, traced
+from .runtime.values import as_value, maximum, minimum, stored_dtype, where
 
 _INT32 = ir.IntType(32)
 
@@ -26,7 +27,7 @@ def shifted(pointer: Any, offset: Any) -> Any:
 @traced
 def broadcast(pointer: Any, number: Any) -> Any:
     """`number` in every lane of a vector of the pointer's type."""
-    return number.astype(pointer.dtype).splat(lanes_of(pointer.dtype))
+    return as_value(number).astype(pointer.dtype).splat(lanes_of(pointer.dtype))
 
 
 def lane_numbers(width: int) -> Value:
@@ -37,6 +38,7 @@ def _whole_or_masked(count: Any, width: int, whole: Callable[[], None], masked: 
     if count is None:
         whole()
         return
+    count = as_value(count)
     with builder().if_else((count >= width).ir, likely=True) as (then, otherwise):
         with then:
             whole()
@@ -48,7 +50,7 @@ def _whole_or_masked(count: Any, width: int, whole: Callable[[], None], masked: 
 def load(pointer: Any, offset: Any, count: Any = None, fill: Any = 0, width: int = 0) -> Any:
     """The vector at `offset`. Lanes from `count` on are not read, and hold `fill`."""
     width = width or lanes_of(pointer.dtype)
-    blank = unify(constant(0, pointer.dtype).splat(width), fill)[1]
+    blank = as_value(fill).astype(stored_dtype(pointer.dtype)).splat(width)
     address, alignment = (pointer + offset).cast(blank.ir.type), pointer.dtype.itemsize
     result = Variable(blank)
 
@@ -60,13 +62,13 @@ def load(pointer: Any, offset: Any, count: Any = None, fill: Any = 0, width: int
         result.value = blank.like(call(name, blank.ir.type, address, _INT32(alignment), mask, blank.ir))
 
     _whole_or_masked(count, width, whole, masked)
-    return result.value
+    return result.value.astype(pointer.dtype)
 
 
 @traced
 def store(pointer: Any, offset: Any, vector: Any, count: Any = None) -> None:
     """Write the first `count` lanes at `offset`, converted to the pointer's type."""
-    vector = vector.astype(pointer.dtype)
+    vector = vector.astype(pointer.dtype).astype(stored_dtype(pointer.dtype))
     address, alignment = (pointer + offset).cast(vector.ir.type), pointer.dtype.itemsize
 
     def whole() -> None:
@@ -98,29 +100,13 @@ def prefetch(pointer: Any, offset: Any, write: bool = False, locality: int = 3) 
 
 
 def stack_array(dtype: np.dtype, size: int) -> Pointer:
-    space = allocate(ir.ArrayType(llvm_type(dtype), size))
+    space = allocate(ir.ArrayType(llvm_type(stored_dtype(dtype)), size))
     space.align = LINE_BYTES
-    return Pointer(builder().bitcast(space, llvm_type(dtype).as_pointer()), dtype)
+    return Pointer(builder().bitcast(space, llvm_type(stored_dtype(dtype)).as_pointer()), dtype)
 
 
-@traced
-def where(condition: Any, if_true: Any, if_false: Any) -> Any:
-    if_true, if_false = unify(if_true, if_false)
-    width = max(condition.lanes, if_true.lanes)
-    chosen = builder().select(condition.ir, if_true.splat(width).ir, if_false.splat(width).ir)
-    return Value(chosen, if_true.dtype, width)
-
-
-@traced
-def maximum(value: Any, floor: Any) -> Any:
-    """The larger of the two. A NaN in `value` stays."""
-    return where(value < floor, floor, value)
-
-
-@traced
-def minimum(value: Any, ceiling: Any) -> Any:
-    """The smaller of the two. A NaN in `value` stays."""
-    return where(value > ceiling, ceiling, value)
+for _function in (where, maximum, minimum):
+    traced(_function)
 
 
 @traced

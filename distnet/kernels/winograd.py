@@ -15,7 +15,7 @@ import numpy as np
 from .activations import FUSABLE, activate
 from .elementwise import Summed, converted
 from .panels import pack, packable
-from .runtime.launch import Kernel
+from .runtime.launch import NumbaKernel
 from .runtime.processor import LINE_BYTES, lanes_of
 from .runtime.tape import empty, launch
 from .runtime.threads import share, thread_count
@@ -131,7 +131,7 @@ def _new_taps(like: Any) -> Any:
     return stack_array(like.dtype, 9 * lanes_of(like.dtype) ** 2)
 
 
-@Kernel
+@NumbaKernel
 def _transform_kernel(task: Any, weight: Any, inputs: int, outputs: int, points: Any) -> None:
     size, taps = lanes(weight[0]), _new_taps(weight[0])
     for first in range(*share(task, inputs, size), size):
@@ -154,7 +154,7 @@ def _write_taps(points: Any, row: Any, out: Any, inputs: Any, outputs: Any) -> N
     _vectors(out, outputs, run)
 
 
-@Kernel
+@NumbaKernel
 def _transform_kernel_gradient(task: Any, points: Any, out: Any, inputs: int, outputs: int) -> None:
     for row in range(*share(task, inputs)):
         _write_taps(points, row, out, inputs, outputs)
@@ -203,7 +203,7 @@ def _next(place: Any, grid: Any) -> Any:
     return (image, row + 1, 0) if row + 1 < grid[0] else (image + 1, 0, 0)
 
 
-@Kernel
+@NumbaKernel
 def _convolve(task: Any, x: Any, y: Any, kernel: Any, scratch: Any, tables: Any, grid: Any, finish: Any) -> None:
     rows, steps, out_rows, zeros = tables
     for worker in range(*share(task, scratch[2])):
@@ -222,7 +222,7 @@ def _convolve(task: Any, x: Any, y: Any, kernel: Any, scratch: Any, tables: Any,
                 place = _next(place, grid)
 
 
-@Kernel
+@NumbaKernel
 def _correlate(task: Any, x: Any, gradient: Any, sums: Any, splits: int, scratch: Any, tables: Any, grid: Any) -> None:
     """Each item is a quarter of the points for a share of the patches."""
     rows, steps, out_rows, zeros = tables

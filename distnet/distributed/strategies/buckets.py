@@ -16,6 +16,7 @@ from ...kernels.elementwise import Summed, assign
 from ...kernels.runtime.atomics import read_shared, write_shared
 from ...kernels.runtime.launch import Kernel
 from ...kernels.runtime.tape import Tape
+from ...kernels.runtime.tracing import loop, minimum
 from ...kernels.runtime.workspace import Workspace
 from ..communicator import Communicator
 from ..memory import shared_bytes
@@ -34,8 +35,8 @@ def _count_up(_task: Any, counts: Any, member: int, count: Any) -> None:
 @Kernel
 def _least(_task: Any, counts: Any, members: int, out: Any) -> None:
     out[0] = read_shared(counts, 0)
-    for member in range(1, members):
-        out[0] = min(out[0], read_shared(counts, member * WORDS_PER_MEMBER))
+    for member in loop(1, members):
+        out[0] = minimum(out[0], read_shared(counts, member * WORDS_PER_MEMBER))
 
 
 def large_matrices(layout: Layout) -> list[Slot]:

@@ -6,7 +6,6 @@ no folder is writable. Here a file's name is a hash of all that its code depends
 
 import contextlib
 import fcntl
-import functools
 import hashlib
 import os
 import tempfile
@@ -16,10 +15,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from . import processor
+from .identity import digest_of
 
 _LOCK_PATIENCE_SECONDS = 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -37,8 +36,7 @@ def folder() -> Path:
 
 def address_of(function: Callable[..., None], signature: tuple[Any, ...]) -> int:
     """The machine code of `function` for these argument types, compiled if need be."""
-    identity = (_toolchain(), _describe(function), _describe(signature))
-    symbol = f"{function.__name__.strip('_')}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+    symbol = f"{function.__name__.strip('_<>')}_{digest_of(function, signature)}"
     with _loading:
         if symbol not in _addresses:
             path = folder() / f"{symbol}.o"
@@ -47,26 +45,6 @@ def address_of(function: Callable[..., None], signature: tuple[Any, ...]) -> int
             _engine.finalize_object()
             _addresses[symbol] = _engine.get_function_address(symbol)
         return _addresses[symbol]
-
-
-@functools.cache
-def _toolchain() -> tuple[Any, ...]:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    target = (processor.TRIPLE, processor.NAME, processor.FEATURES)
-    return llvmlite.__version__, target, [_file_hash(str(source)) for source in sources]
-
-
-@functools.cache
-def _file_hash(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
-
-
-def _describe(item: Any) -> Any:
-    if isinstance(item, tuple):
-        return [_describe(member) for member in item]
-    if callable(item):
-        return item.__qualname__, item.__code__.co_firstlineno, _file_hash(item.__code__.co_filename)
-    return str(item)
 
 
 def _read(path: Path) -> bytes | None:
@@ -84,7 +62,10 @@ def _build(path: Path, function: Callable[..., None], signature: tuple[Any, ...]
         with _turn_to_compile(path):
             if code := _read(path):
                 return code
-            from .compiler import compile_kernel
+            if hasattr(function, "numba"):
+                from .numba_compiler import compile_kernel
+            else:
+                from .compiler import compile_kernel
 
             code = compile_kernel(function, signature, path.stem)
             with contextlib.suppress(OSError):  # a read-only or full cache only costs time

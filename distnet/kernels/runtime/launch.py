@@ -9,52 +9,39 @@ from typing import Any
 import numpy as np
 
 from . import cache
+from .arguments import pack
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 HEADER_WORDS = 3  # of a record: the code's address, the most threads it can use, its length
 
 
-def _pack(arguments: tuple[Any, ...], words: list[bytes], arrays: list[np.ndarray]) -> tuple[Any, ...]:
-    """Append the arguments' words and arrays, and return their types."""
-    signature: list[Any] = []
-    for argument in arguments:
-        if isinstance(argument, np.ndarray):
-            arrays.append(argument)
-            words.append(struct.pack("q", argument.ctypes.data))
-            signature.append(argument.dtype)
-        elif isinstance(argument, int | np.integer):
-            words.append(struct.pack("q", argument))
-            signature.append("int")
-        elif isinstance(argument, float | np.floating):
-            words.append(struct.pack("d", argument))
-            signature.append("float")
-        elif isinstance(argument, tuple):
-            signature.append(_pack(argument, words, arrays))
-        else:
-            signature.append(argument)
-    return tuple(signature)
-
-
 class Kernel:
-    """A Numba function `loop(task, *arguments)`, where `task` is `(part, parts)` of the work.
+    """A traced `function(task, *arguments)`, where `task` is `(part, parts)` of the work.
 
-    It receives an array as a bare pointer. `None` and traced functions are compiled in.
+    An array arrives as a `Pointer`, a number as a `Value`, and a tuple as a tuple. All else is compiled in.
     """
 
-    def __init__(self, loop: Callable[..., None]) -> None:
-        self._address = functools.cache(functools.partial(cache.address_of, loop))
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._address = functools.cache(functools.partial(cache.address_of, function))
 
     def record(self, arguments: tuple[Any, ...], parts: int, arrays: list[np.ndarray]) -> bytes:
         """One call as bytes. `arrays` gains the arrays that it points into."""
-        words: list[bytes] = []
-        address = self._address(_pack(arguments, words, arrays))
-        return struct.pack("qqq", address, parts, HEADER_WORDS + len(words)) + b"".join(words)
+        words: list[int] = []
+        pointed: dict[int, np.ndarray] = {}
+        address = self._address(pack(arguments, words, pointed))
+        arrays += pointed.values()
+        return struct.pack(f"{HEADER_WORDS + len(words)}q", address, parts, HEADER_WORDS + len(words), *words)
 
     def bind(self, *arguments: Any) -> Callable[[], None]:
         """A function that runs this call on the calling thread, without the interpreter lock."""
-        words: list[bytes] = []
         arrays: list[np.ndarray] = []
-        entry = _ENTRY(self._address(_pack(arguments, words, arrays)))
-        bound = functools.partial(entry, b"".join(words), ctypes.c_int64(0), ctypes.c_int64(1))
+        record = self.record(arguments, 1, arrays)
+        entry = _ENTRY(struct.unpack_from("q", record)[0])
+        bound = functools.partial(entry, record[8 * HEADER_WORDS :], ctypes.c_int64(0), ctypes.c_int64(1))
         vars(bound)["arrays"] = arrays
         return bound
+
+
+def NumbaKernel(function: Callable[..., None]) -> Kernel:
+    vars(function)["numba"] = True
+    return Kernel(function)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .atomics import address_of, call_kernel, claim, pause, read_shared, write_shared, yield_core
-from .launch import HEADER_WORDS, Kernel
+from .launch import HEADER_WORDS, NumbaKernel
 from .tracing import inlined
 from .workspace import aligned_zeros
 
@@ -49,7 +49,7 @@ def _take(team: Any, part: int) -> bool:
     return True
 
 
-@Kernel
+@NumbaKernel
 def _run(_task: Any, records: Any, length: int, team: Any) -> None:
     leads = claim(team, _IN_USE, 0, 1)  # another Python thread may have the team
     at = 0
@@ -72,7 +72,7 @@ def _run(_task: Any, records: Any, length: int, team: Any) -> None:
         write_shared(team, _IN_USE, 0)
 
 
-@Kernel
+@NumbaKernel
 def _serve(_task: Any, team: Any, part: int) -> None:
     spins = 0
     while spins < _SPINS_BEFORE_SLEEP:

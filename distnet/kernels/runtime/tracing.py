@@ -1,205 +1,92 @@
 """Plain Python that writes LLVM code.
 
-A `@traced` function runs once, while Numba compiles a kernel that calls it. Its arguments are
-`Value`s and `Pointer`s whose operators emit instructions, so a Python loop in it unrolls.
+A kernel's function runs once, when it is compiled. Its arguments are `Value`s and `Pointer`s whose operators
+emit instructions. So Python's `for` unrolls and its `if` specializes, while `loop` and `when` act at run time.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numpy.typing import DTypeLike
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from .values import (
+    BOOL,
+    INDEX,
+    Pointer,
+    Value,
+    as_value,
+    builder,
+    call,
+    constant,
+    emitting,
+    libm,
+    llvm_type,
+    maximum,
+    minimum,
+    quotient,
+    unify,
+    where,
+)
 
-# Numba learns of these on a cache miss only, so a warm start never imports it.
+__all__ = [
+    "BOOL",
+    "INDEX",
+    "Pointer",
+    "Value",
+    "Variable",
+    "allocate",
+    "as_value",
+    "builder",
+    "call",
+    "constant",
+    "emitting",
+    "libm",
+    "llvm_type",
+    "loop",
+    "maximum",
+    "minimum",
+    "otherwise",
+    "outline",
+    "quotient",
+    "repeat_while",
+    "set_bits",
+    "share",
+    "unify",
+    "when",
+    "where",
+]
+
 TRACED: list[Callable[..., Any]] = []
 INLINED: list[Callable[..., Any]] = []
-_builders: list[ir.IRBuilder] = []
-
-BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
 
 
-def traced(function: Function) -> Function:
-    """Let kernels call `function`, which computes with `Value`s."""
+def traced[Function: Callable[..., Any]](function: Function) -> Function:
     TRACED.append(function)
     return function
 
 
-def inlined(function: Function) -> Function:
-    """Let kernels call `function`, which Numba compiles as it does them."""
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     INLINED.append(function)
     return function
 
 
-@contextmanager
-def emitting(into: ir.IRBuilder) -> Iterator[None]:
-    _builders.append(into)
-    try:
-        yield
-    finally:
-        _builders.pop()
-
-
-def builder() -> ir.IRBuilder:
-    return _builders[-1]
-
-
-def llvm_type(dtype: np.dtype, lanes: int = 0) -> ir.Type:
-    if dtype.kind == "f":
-        element = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
-    else:
-        element = ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
-    return ir.VectorType(element, lanes) if lanes else element
-
-
-def call(name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
-    """Call an LLVM intrinsic or a function of the C library."""
-    module = builder().module
-    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    function = module.globals.get(name) or ir.Function(module, signature, name)
-    return builder().call(function, arguments)
-
-
-def _arithmetic(floating: str, signed: str, unsigned: str = "", swap: bool = False) -> Any:
-    def operate(self: Value, other: Any) -> Value:
-        left, right = unify(other, self) if swap else unify(self, other)
-        if left.dtype.kind == "f":
-            # Fused multiply-add is the only liberty taken: NaN and infinity keep their meaning.
-            return left.like(getattr(builder(), floating)(left.ir, right.ir, flags=["contract"]))
-        name = unsigned if unsigned and left.dtype.kind == "u" else signed
-        return left.like(getattr(builder(), name)(left.ir, right.ir))
-
-    return operate
-
-
-def _comparison(sign: str) -> Any:
-    def compare(self: Value, other: Any) -> Value:
-        left, right = unify(self, other)
-        floating = "fcmp_unordered" if sign == "!=" else "fcmp_ordered"
-        name = {"f": floating, "i": "icmp_signed"}.get(left.dtype.kind, "icmp_unsigned")
-        return Value(getattr(builder(), name)(sign, left.ir, right.ir), BOOL, left.lanes)
-
-    return compare
-
-
-@dataclass(eq=False)
-class Value:
-    """A number in a register, or a vector of `lanes` numbers."""
-
-    ir: Any
-    dtype: np.dtype
-    lanes: int = 0
-
-    __add__ = __radd__ = _arithmetic("fadd", "add")
-    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
-    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
-    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
-    __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr", "lshr")
-    __lt__, __le__, __eq__ = _comparison("<"), _comparison("<="), _comparison("==")
-    __gt__, __ge__, __ne__ = _comparison(">"), _comparison(">="), _comparison("!=")
-
-    def __neg__(self) -> Value:
-        return self.like(builder().fneg(self.ir))
-
-    def __abs__(self) -> Value:
-        return self.intrinsic("fabs")
-
-    def __bool__(self) -> bool:
-        raise TypeError("a traced value has no truth value; use where() or when()")
-
-    @property
-    def suffix(self) -> str:
-        """The type as LLVM spells it in an intrinsic's name."""
-        element = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
-        return f"v{self.lanes}{element}" if self.lanes else element
-
-    def like(self, instruction: ir.Value) -> Value:
-        return Value(instruction, self.dtype, self.lanes)
-
-    def intrinsic(self, name: str, *others: Any) -> Value:
-        operands = [operand.ir for operand in unify(self, *others)]
-        return self.like(call(f"llvm.{name}.{self.suffix}", self.ir.type, *operands))
-
-    def view(self, dtype: DTypeLike) -> Value:
-        dtype = np.dtype(dtype)
-        return Value(builder().bitcast(self.ir, llvm_type(dtype, self.lanes)), dtype, self.lanes)
-
-    def astype(self, dtype: DTypeLike) -> Value:
-        source, target = self.dtype, np.dtype(dtype)
-        if llvm_type(source) == llvm_type(target):
-            return Value(self.ir, target, self.lanes)
-        widens = target.itemsize > source.itemsize or source == BOOL
-        if source.kind == "f":
-            name = "fptosi" if target.kind != "f" else "fpext" if widens else "fptrunc"
-        elif target.kind == "f":
-            name = "sitofp" if source.kind == "i" else "uitofp"
-        else:
-            name = "trunc" if not widens else "sext" if source.kind == "i" else "zext"
-        converted = getattr(builder(), name)(self.ir, llvm_type(target, self.lanes))
-        return Value(converted, target, self.lanes)
-
-    def splat(self, lanes: int) -> Value:
-        if self.lanes == lanes:
-            return self
-        blank = ir.Constant(llvm_type(self.dtype, lanes), ir.Undefined)
-        first = builder().insert_element(blank, self.ir, ir.IntType(32)(0))
-        return Value(first, self.dtype, lanes).shuffle([0] * lanes)
-
-    def shuffle(self, picks: list[int], other: Value | None = None) -> Value:
-        """Pick lanes by number; those of `other` count on from this vector's."""
-        mask = ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), picks)
-        picked = builder().shuffle_vector(self.ir, (self if other is None else other).ir, mask)
-        return Value(picked, self.dtype, len(picks))
-
-
-def constant(number: Any, dtype: DTypeLike = INDEX) -> Value:
-    dtype = np.dtype(dtype)
-    return Value(llvm_type(dtype)(float(number) if dtype.kind == "f" else int(number)), dtype)
-
-
-def unify(*operands: Any) -> list[Value]:
-    """Give all operands the type of the first vector among them, or else of the first `Value`."""
-    lead = max((x for x in operands if isinstance(x, Value)), key=lambda x: x.lanes)
-    scalars = (x if isinstance(x, Value) else constant(x, lead.dtype) for x in operands)
-    return [x.astype(lead.dtype).splat(lead.lanes) for x in scalars]
-
-
-@dataclass
-class Pointer:
-    ir: Any
-    dtype: np.dtype
-
-    def __add__(self, offset: Value | int) -> Pointer:
-        steps = offset.astype(INDEX) if isinstance(offset, Value) else constant(offset)
-        return Pointer(builder().gep(self.ir, [steps.ir]), self.dtype)
-
-    def __getitem__(self, offset: Value | int) -> Value:
-        return Value(builder().load((self + offset).ir), self.dtype)
-
-    def cast(self, to: ir.Type) -> ir.Value:
-        return builder().bitcast(self.ir, to.as_pointer())
-
-
 class Variable:
-    """A value that changes inside `loop` or `when`. LLVM keeps it in a register."""
+    """A value or a pointer that changes inside `loop` or `when`. It keeps its type, and lives in a register."""
 
-    def __init__(self, initial: Value) -> None:
-        self._like, self._slot = initial.like, allocate(initial.ir.type)
-        self.value = initial
+    def __init__(self, initial: Any) -> None:
+        self._initial = initial if isinstance(initial, Pointer) else as_value(initial)
+        self._slot = allocate(self._initial.ir.type)
+        self.value = self._initial
 
     @property
-    def value(self) -> Value:
-        return self._like(builder().load(self._slot))
+    def value(self) -> Any:
+        return self._initial.like(builder().load(self._slot))
 
     @value.setter
-    def value(self, value: Value) -> None:
+    def value(self, value: Any) -> None:
+        if isinstance(self._initial, Value):
+            value = as_value(value).astype(self._initial.dtype).splat(self._initial.lanes)
         builder().store(value.ir, self._slot)
 
 
@@ -212,12 +99,20 @@ def allocate(kind: ir.Type) -> ir.Value:
     return slot
 
 
-def loop(start: int, stop: Value) -> Iterator[Value]:
-    """`for index in loop(start, stop)` emits its body once, as a loop at run time."""
-    counter = Variable(constant(start))
-    for _ in repeat_while(lambda: counter.value < stop):
-        yield counter.value
-        counter.value += 1
+def loop(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+    """`for index in loop(start, stop, step)` emits its body once, as a loop at run time. The step is positive."""
+    first = as_value(start).astype(INDEX)
+    with when(first < stop):
+        before, body = builder().block, builder().append_basic_block()
+        builder().branch(body)
+        builder().position_at_end(body)
+        index = first.like(builder().phi(first.ir.type))
+        yield index
+        following, end = index + step, builder().append_basic_block()
+        index.ir.add_incoming(first.ir, before)
+        index.ir.add_incoming(following.ir, builder().block)
+        builder().cbranch((following < stop).ir, body, end)
+        builder().position_at_end(end)
 
 
 def set_bits(word: Value) -> Iterator[Value]:
@@ -229,37 +124,85 @@ def set_bits(word: Value) -> Iterator[Value]:
 
 
 def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
+    """`for _ in repeat_while(lambda: ...)` emits its body once, as a `while` at run time."""
     test, body, end = (builder().append_basic_block() for _ in range(3))
     builder().branch(test)
     builder().position_at_end(test)
     builder().cbranch(condition().ir, body, end)
     builder().position_at_end(body)
     yield
-    builder().branch(test).set_metadata("llvm.loop", _never_unroll(builder().module))
+    builder().branch(test)
     builder().position_at_end(end)
 
 
-def _never_unroll(module: ir.Module) -> ir.MDValue:
-    """Unrolling a loop that already fills the registers spills them."""
-    hint = module.add_metadata(["llvm.loop.unroll.disable"])
-    identity = ir.MDValue(module, [], name=str(len(module.metadata)))
-    identity.operands = (identity, hint)
-    return identity
-
-
-def outline(function: Callable[..., None], *arguments: Value | Pointer) -> None:
-    """Emit `function(*arguments)` as a call to a function of its own, which gets all the registers."""
-    module = builder().module
-    signature = ir.FunctionType(ir.VoidType(), [argument.ir.type for argument in arguments])
-    callee = ir.Function(module, signature, module.get_unique_name("outlined"))
-    callee.linkage = "internal"
-    callee.attributes.add("noinline")
-    with emitting(ir.IRBuilder(callee.append_basic_block())):
-        function(*(replace(argument, ir=inner) for argument, inner in zip(arguments, callee.args, strict=True)))
-        builder().ret_void()
-    builder().call(callee, [argument.ir for argument in arguments])
-
-
-def when(condition: Value) -> Any:
+@contextmanager
+def when(condition: Value, likely: bool | None = None) -> Iterator[None]:
     """`with when(condition):` emits an `if` at run time."""
-    return builder().if_then(condition.ir)
+    body, end = builder().append_basic_block(), builder().append_basic_block()
+    branch = builder().cbranch(as_value(condition).astype(BOOL).ir, body, end)
+    if likely is not None:
+        branch.set_weights([99, 1] if likely else [1, 99])
+    builder().position_at_end(body)
+    yield
+    builder().branch(end)
+    builder().position_at_end(end)
+    end.skipping_branch = branch
+
+
+@contextmanager
+def otherwise() -> Iterator[None]:
+    """`with otherwise():` straight after the block of a `when` emits its `else`."""
+    end, body = builder().block, builder().append_basic_block()
+    if end.instructions or "skipping_branch" not in vars(end):
+        raise SyntaxError("otherwise() must come straight after the block of a when()")
+    vars(end).pop("skipping_branch").replace_usage(end, body)
+    builder().position_at_end(body)
+    yield
+    builder().branch(end)
+    builder().position_at_end(end)
+
+
+def share(task: Any, count: Any, multiple: Any = 1) -> tuple[Value, Value]:
+    """The range of `count` items that falls to `task`, a `(part, parts)`, cut at a multiple of `multiple`."""
+    part, parts = task
+    groups = quotient(count + (multiple - 1), multiple)
+    return quotient(groups * part, parts) * multiple, minimum(count, quotient(groups * (part + 1), parts) * multiple)
+
+
+def outline(function: Callable[..., None], *arguments: Any) -> None:
+    """Emit `function(*arguments)` as a call to a function of its own, which gets all the registers.
+
+    Arguments other than values, pointers and tuples of them are compiled in. Calls that agree in those share the code.
+    """
+    module, passed = builder().module, list(_leaves(arguments))
+    callees = vars(module).setdefault("outlined", {})
+    key = function, _replaced(arguments, ((type(x), x.dtype, x.ir.type) for x in passed))
+    if key not in callees:
+        signature = ir.FunctionType(ir.VoidType(), [x.ir.type for x in passed])
+        callee = callees[key] = ir.Function(module, signature, module.get_unique_name("outlined"))
+        callee.linkage = "internal"
+        callee.attributes.add("noinline")
+        callee.attributes.add("nounwind")
+        with emitting(ir.IRBuilder(callee.append_basic_block())):
+            function(*_replaced(arguments, (x.like(inner) for x, inner in zip(passed, callee.args, strict=True))))
+            builder().ret_void()
+    builder().call(callees[key], [x.ir for x in passed])
+
+
+def _leaves(item: Any) -> Iterator[Value | Pointer]:
+    if isinstance(item, tuple):
+        for member in item:
+            yield from _leaves(member)
+    elif isinstance(item, Value | Pointer):
+        yield item
+
+
+def _replaced(item: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(item, tuple):
+        return tuple_like(item, [_replaced(member, leaves) for member in item])
+    return next(leaves) if isinstance(item, Value | Pointer) else item
+
+
+def tuple_like(model: tuple[Any, ...], members: list[Any]) -> Any:
+    """A named tuple keeps its names."""
+    return tuple.__new__(type(model), members)

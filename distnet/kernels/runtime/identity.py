@@ -1,0 +1,111 @@
+"""A digest of everything that a kernel's machine code follows from, the same in every process."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import sys
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numpy as np
+
+from . import processor
+
+_KERNELS = __name__.rsplit(".", 2)[0]
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "llvmlite"}
+_PLAIN = (types.NoneType, int, float, complex, str, bytes, np.generic, np.dtype, np.ufunc, range, slice)
+
+
+def _toolchain() -> bytes:
+    """Covers the libraries, and this package's own code, whose constants depend on the processor alone."""
+    versions = sys.version, llvmlite.__version__, np.__version__
+    digest = hashlib.sha256(repr((versions, processor.TRIPLE, processor.NAME, processor.FEATURES)).encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.digest()
+
+
+_TOOLCHAIN = _toolchain()  # now, since an upgrade may replace the files while this process runs
+
+
+def digest_of(*items: Any) -> str:
+    return hashlib.sha256(_TOOLCHAIN + repr(_describe(items, {})).encode()).hexdigest()[:32]
+
+
+def _is_in_toolchain(module: str | None) -> bool:
+    return f"{module}.".startswith(f"{_KERNELS}.") or str(module).partition(".")[0] in _LIBRARIES
+
+
+def _describe(item: Any, seen: dict[int, tuple[int, Any]]) -> Any:
+    if isinstance(item, _PLAIN):
+        return repr(item)
+    if isinstance(item, types.ModuleType):
+        return item.__name__
+    if isinstance(item, tuple):
+        return [_describe(member, seen) for member in ((*item,) if type(item) is tuple else (type(item), *item))]
+    if isinstance(item, set | frozenset):
+        return sorted(repr(_describe(member, dict(seen))) for member in item)
+    if id(item) in seen:
+        return seen[id(item)][0]
+    seen[id(item)] = len(seen), item
+    return type(item).__name__, _describe(_parts(item), seen)
+
+
+def _parts(item: Any) -> tuple[Any, ...]:
+    match item:
+        case types.FunctionType():
+            return _function_parts(item)
+        case types.CodeType():
+            return item.co_code, item.co_consts, item.co_names, item.co_varnames, item.co_exceptiontable
+        case type() if _is_in_toolchain(item.__module__):
+            return item.__module__, item.__qualname__
+        case type():
+            members = {name: x for name, x in vars(item).items() if callable(x) or not name.startswith(("__", "_abc"))}
+            return item.__qualname__, item.__bases__, members
+        case list():
+            return tuple(item)
+        case Mapping():
+            return tuple(item.items())
+        case np.ndarray():
+            return item.dtype, item.shape, item.tobytes()
+        case enum.Enum():
+            return type(item), item.name, item.value
+        case functools.partial():
+            return item.func, item.args, item.keywords
+        case types.MethodType():
+            return item.__func__, item.__self__
+        case property():
+            return (item.fget,)
+        case _ if hasattr(item, "__wrapped__"):
+            return (item.__wrapped__,)
+        case _ if dataclasses.is_dataclass(item):
+            return type(item), *(getattr(item, field.name) for field in dataclasses.fields(item))
+        case _ if " at 0x" in repr(item):
+            return type(item), getattr(item, "__name__", None), object.__getstate__(item)
+    return type(item), repr(item)
+
+
+def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
+    code = function.__code__
+    cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
+    captured = cells, function.__defaults__, function.__kwdefaults__
+    if _is_in_toolchain(module := function.__globals__.get("__name__")):
+        return module, code.co_qualname, code.co_firstlineno, code, captured
+    names = sorted(_names(code))
+    used = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    modules = [x for x in (*used.values(), *cells) if isinstance(x, types.ModuleType)]
+    for each in modules:  # grows, for `package.module.constant`
+        if not _is_in_toolchain(each.__name__):
+            members = {f"{each.__name__}.{name}": vars(each)[name] for name in names if name in vars(each)}
+            modules += [x for x in members.values() if isinstance(x, types.ModuleType) and x not in modules]
+            used |= members
+    return code, captured, used
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*inner)
