@@ -7,14 +7,14 @@ import numpy as np
 
 from distnet.kernels.runtime.launch import Kernel
 from distnet.kernels.runtime.processor import INSTRUCTIONS, lanes_of
-from distnet.kernels.runtime.tracing import Variable, loop, traced
+from distnet.kernels.runtime.tracing import Variable, loop
 from distnet.kernels.vectors import load, store
 
 _SUMS, _STEPS = 12, 50_000_000  # enough independent sums to hide the latency
 
 
-@traced
-def _multiply_add(numbers: Any, steps: Any) -> None:
+@Kernel
+def _spin(_task: Any, numbers: Any, steps: Any) -> None:
     size = lanes_of(numbers.dtype)
     factor, sums = load(numbers, 0), [Variable(load(numbers, index * size)) for index in range(_SUMS)]
     for _ in loop(0, steps):
@@ -22,11 +22,6 @@ def _multiply_add(numbers: Any, steps: Any) -> None:
             total.value = factor.intrinsic("fmuladd", factor, total.value)
     for index, total in enumerate(sums):
         store(numbers, index * size, total.value)
-
-
-@Kernel
-def _spin(_task: Any, numbers: Any, steps: int) -> None:
-    _multiply_add(numbers, steps)
 
 
 if __name__ == "__main__":

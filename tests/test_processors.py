@@ -5,12 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+AVX2 = {"DISTNET_CPU_NAME": "haswell", "DISTNET_CPU_FEATURES": "+avx,+avx2,+fma"}
 TANH = """
 import sys, numpy as np, distnet as dn
 x = np.linspace(-3, 3, 100)
 assert np.allclose(dn.Tanh().output(x), np.tanh(x))
-print("compiled" if "numba" in sys.modules else "cached")
+print("compiled" if "distnet.kernels.runtime.compiler" in sys.modules else "cached")
 """
 BFLOAT16 = """
 import numpy as np, distnet as dn

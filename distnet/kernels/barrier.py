@@ -5,26 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.atomics import read_shared, write_shared
-from .runtime.launch import NumbaKernel
-from .runtime.threads import relax
+from .runtime.atomics import read_shared, relax, write_shared
+from .runtime.launch import Kernel
+from .runtime.tracing import Pointer, Value, Variable, otherwise, repeat_while, when, where
 
 WORDS_PER_MEMBER = 16  # so that no two members write to one cache line
 _YIELDS = 20_000
 
 
-@NumbaKernel
-def _wait(_task: Any, counts: Any, member: int, members: int, arrive: int, spins: int, passed: Any) -> None:
+@Kernel
+def _wait(
+    _task: Any, counts: Pointer, member: Value, members: Value, arrive: Value, spins: Value, passed: Pointer
+) -> None:
     round_number = counts[member * WORDS_PER_MEMBER] + arrive
     write_shared(counts, member * WORDS_PER_MEMBER, round_number)
-    other, tries = 0, 0
-    while other < members and tries < spins + (_YIELDS if arrive else members):
-        if read_shared(counts, other * WORDS_PER_MEMBER) >= round_number:
-            other += 1
-        else:
-            relax(tries, spins)
-            tries += 1
-    passed[0] = other == members
+    other, tries, most_tries = Variable(0), Variable(0), spins + where(arrive != 0, _YIELDS, members)
+    for _ in repeat_while(lambda: (other.value < members) & (tries.value < most_tries)):
+        with when(read_shared(counts, other.value * WORDS_PER_MEMBER) >= round_number):
+            other.value += 1
+        with otherwise():
+            relax(tries.value, spins)
+            tries.value += 1
+    passed[0] = other.value == members
 
 
 class Barrier:

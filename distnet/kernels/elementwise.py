@@ -13,14 +13,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .offsets import offsets, strided
-from .runtime.launch import NumbaKernel
+from .runtime.launch import Kernel
 from .runtime.processor import lanes_of
 from .runtime.tape import empty, launch
-from .runtime.threads import share
-from .runtime.tracing import Value, Variable, loop, traced
-from .vectors import lanes, load, load_as, prefetch, store
+from .runtime.tracing import Pointer, Value, Variable, loop, share, where
+from .vectors import Count, broadcast, chunks, lanes, load, prefetch_to_write, store
 
-formula = traced
 _SUM_CHUNK_ELEMENTS, _MOST_SUM_CHUNKS = 1 << 13, 64
 _VECTOR_COST = 3
 _BYTES_AHEAD = 1024
@@ -36,91 +34,71 @@ class Summed:
 Operand = np.ndarray | Summed | float
 
 
-@traced
-def _at_row(operands: Any, row: Any) -> Any:
-    def locate(pointer: Any, rows: Any, *layout: Any) -> Any:
+def formula[Function: Callable[..., Any]](function: Function) -> Function:
+    """Marks a function that is traced into a kernel, and so never sees an array."""
+    return function
+
+
+def _at_row(operands: tuple[Any, ...], row: Value) -> tuple[Any, ...]:
+    def locate(pointer: Pointer, rows: Pointer, *layout: Any) -> Any:
         is_one_number = len(layout) == 1
         return pointer[rows[row]] if is_one_number else (pointer + rows[row], *layout)
 
     return tuple(locate(*operand) if isinstance(operand, tuple) else operand for operand in operands)
 
 
-def _read(operand: Any, like: Any, column: Value, count: Value | None) -> Value:
+def _read(operand: Any, dtype: np.dtype, column: Value, count: Count) -> Value:
+    width = lanes_of(dtype)
     if isinstance(operand, Value):
-        return operand.astype(like.dtype).splat(lanes_of(like.dtype))
+        return operand.astype(dtype).splat(width)
     pointer, *layout = operand
-    total = Variable(load_as(like, pointer, column, count))
-    if layout:
-        terms, distance = layout
-        for term in loop(1, terms):
-            total.value += load_as(like, pointer + term * distance, column, count)
+    first = load(pointer, column, count, width=width).astype(dtype)
+    if not layout:
+        return first
+    total, (terms, distance) = Variable(first), layout
+    for term in loop(1, terms):
+        total.value += load(pointer + term * distance, column, count, width=width).astype(dtype)
     return total.value
 
 
-@traced
-def _evaluate(function: Any, like: Any, inputs: Any, outputs: Any, column: Any, count: Any) -> Any:
+def _evaluate(function: Any, dtype: np.dtype, inputs: Any, outputs: Any, column: Value, count: Count) -> Any:
     """Store the first results of `function`, and return the rest, or all if none is left."""
-    results = function(*(_read(operand, like, column, count) for operand in inputs))
+    results = function(*(_read(operand, dtype, column, count) for operand in inputs))
     results = results if isinstance(results, tuple) else (results,)
     for (pointer,), result in zip(outputs, results, strict=False):
         store(pointer, column, result, count)
     return results[len(outputs) :] or results
 
 
-@traced
-def _claim_ahead(output: Any, column: Any) -> None:
-    """A line that another core has read, as it has all shared weights, takes long to become writable."""
-    prefetch(output, column + _BYTES_AHEAD // output.dtype.itemsize, write=True)
-
-
-@traced
-def _accumulate(sums: Any, start: Any, columns: Any, summands: Any, count: Any) -> None:
-    for index, summand in enumerate(summands):
-        at = start + index * columns
-        store(sums, at, load(sums, at, count, width=summand.lanes) + summand, count)
-
-
-@NumbaKernel
-def _map(task: Any, function: Any, like: Any, inputs: Any, outputs: Any, rows: int, columns: int) -> None:
-    step = lanes(like)
-    by_row = rows >= task[1]
-    first_row, last_row = share(task, rows) if by_row else (0, rows)
-    start, stop = (0, columns) if by_row else share(task, columns, 64)
-    whole = stop - (stop - start) % step
-    for row in range(first_row, last_row):
+@Kernel
+def _map(task: Any, function: Any, inputs: Any, outputs: Any, rows: Value, columns: Value) -> None:
+    dtype, by_row = outputs[0][0].dtype, rows >= task[1]
+    first, last = share(task, where(by_row, rows, columns), where(by_row, 1, 64))
+    start, stop = where(by_row, (0, columns), (first, last))
+    for row in loop(*where(by_row, (first, last), (0, rows))):
         sources, targets = _at_row(inputs, row), _at_row(outputs, row)
-        column = start
-        while column < whole:
-            _claim_ahead(targets[0][0], column)
-            _evaluate(function, like, sources, targets, column, None)
-            column += step
-        if whole < stop:
-            _evaluate(function, like, sources, targets, whole, stop - whole)
+        for column, count in chunks(start, stop, lanes_of(dtype)):
+            if count is None:
+                # A line that another core has read, as it has all shared weights, takes long to become writable.
+                prefetch_to_write(targets[0][0], column + _BYTES_AHEAD // dtype.itemsize)
+            _evaluate(function, dtype, sources, targets, column, count)
 
 
-@NumbaKernel
+@Kernel
 def _map_and_sum(
-    task: Any,
-    function: Any,
-    like: Any,
-    inputs: Any,
-    outputs: Any,
-    rows: int,
-    columns: int,
-    sums: Any,
-    chunks: int,
-    chunk_size: int,
+    task: Any, function: Any, dtype: np.dtype, inputs: Any, outputs: Any, sizes: Any, sums: Pointer
 ) -> None:
-    for chunk in range(*share(task, chunks)):
-        for at in range(chunk * chunk_size, (chunk + 1) * chunk_size):
-            sums[at] = 0.0
-        for row in range(*share((chunk, chunks), rows)):
+    rows, columns, chunk_count, chunk_size = sizes
+    for chunk in loop(*share(task, chunk_count)):
+        own = sums + chunk * chunk_size
+        for at in loop(0, chunk_size, lanes(sums)):
+            store(own, at, broadcast(sums, 0))
+        for row in loop(*share((chunk, chunk_count), rows)):
             sources, targets = _at_row(inputs, row), _at_row(outputs, row)
-            column = 0
-            while column < columns:
-                summands = _evaluate(function, like, sources, targets, column, columns - column)
-                _accumulate(sums, chunk * chunk_size + column, columns, summands, columns - column)
-                column += lanes(like)
+            for column, count in chunks(0, columns, lanes_of(dtype)):
+                for index, summand in enumerate(_evaluate(function, dtype, sources, targets, column, count)):
+                    at = index * columns + column
+                    store(own, at, load(own, at, count, width=summand.lanes) + summand, count)
 
 
 def _arrange(
@@ -170,7 +148,7 @@ def update(function: Callable[..., Any], outputs: tuple[np.ndarray, ...], *input
     arranged = _arrange(inputs, outputs, like.shape, like.ndim)
     streams = 1 + sum(isinstance(x, Summed) or np.size(x) > 1 for x in inputs)
     work = _VECTOR_COST * streams * like.size // lanes_of(like.dtype)
-    launch(_map, function, like, *arranged, work=work)
+    launch(_map, function, *arranged, work=work)
 
 
 def apply(function: Callable[..., Any], first: np.ndarray, *others: Operand) -> np.ndarray:
@@ -197,12 +175,12 @@ def sum_columns(
     if columns != shape[-1] and rows:
         raise ValueError("sum_columns needs a contiguous last axis")
     columns = shape[-1]
-    chunks = max(1, min(rows * columns // _SUM_CHUNK_ELEMENTS, rows // 16, _MOST_SUM_CHUNKS))
+    parts = max(1, min(rows * columns // _SUM_CHUNK_ELEMENTS, rows // 16, _MOST_SUM_CHUNKS))
     chunk_size = -(-count * columns // 8) * 8
-    sums = empty((chunks, chunk_size), np.float64)
-    work = 2 * _VECTOR_COST * rows * -(-columns // lanes_of(first.dtype)) * (chunks > 1)
-    launch(_map_and_sum, function, first, sources, targets, rows, columns, sums, chunks, chunk_size, work=work)
-    return Summed(strided(sums, (chunks, count, columns), (8 * chunk_size, 8 * columns, 8)))
+    sums = empty((parts, chunk_size), np.float64)
+    work = 2 * _VECTOR_COST * rows * -(-columns // lanes_of(first.dtype)) * (parts > 1)
+    launch(_map_and_sum, function, first.dtype, sources, targets, (rows, columns, parts, chunk_size), sums, work=work)
+    return Summed(strided(sums, (parts, count, columns), (8 * chunk_size, 8 * columns, 8)))
 
 
 @formula

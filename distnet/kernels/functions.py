@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.tracing import Value, traced
+from .runtime.tracing import Value
 from .vectors import maximum, minimum, where
 
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
@@ -34,7 +34,6 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
     return scale, remainder * remainder * _polynomial(remainder, taylor) + remainder
 
 
-@traced
 def exp_nonpositive(x: Any) -> Any:
     """exp(x) for x <= 0. Results near the denormal range, which is slow, become zero."""
     lowest = math.ceil(math.log(np.finfo(x.dtype).tiny)) + 1

@@ -5,48 +5,48 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.launch import NumbaKernel
+from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES
 from .runtime.tape import launch
-from .runtime.threads import share
-from .vectors import lanes, load, load_as, prefetch, prefetch_to_write, shifted, store
+from .runtime.tracing import Pointer, Value, loop, minimum, share, when
+from .vectors import chunks, lanes, load, load_as, prefetch, prefetch_to_write, store
 
 _BYTES_AHEAD = 4096
 
 
-@NumbaKernel
-def _take(
-    task: Any, table: Any, stride: int, numbers: Any, out: Any, rows: int, columns: int, ahead: int, line: int
-) -> None:
-    for row in range(*share(task, rows)):
-        source = shifted(table, numbers[row] * stride)
+@Kernel
+def _take(task: Any, table: Pointer, stride: Value, numbers: Pointer, out: Pointer, sizes: Any) -> None:
+    (rows, columns, ahead), line = sizes, LINE_BYTES // table.dtype.itemsize
+    for row in loop(*share(task, rows)):
+        source, target = table + numbers[row] * stride, out + row * columns
         # Rows in random order defeat the processor's own prefetcher.
-        coming = shifted(table, numbers[min(row + ahead, rows - 1)] * stride)
+        coming = table + numbers[minimum(row + ahead, rows - 1)] * stride
         prefetch(coming, columns - 1)
-        for at in range(0, columns, lanes(out)):
-            if at & (line - 1) == 0:
+        for at, count in chunks(0, columns, lanes(out)):
+            with when(line <= lanes(out) or at % line == 0):
                 prefetch(coming, at)
-            store(out, row * columns + at, load_as(out, source, at, columns - at), columns - at)
+            store(target, at, load_as(out, source, at, count), count)
 
 
-@NumbaKernel
-def _add(task: Any, table: Any, table_rows: int, numbers: Any, values: Any, rows: int, columns: int) -> None:
+@Kernel
+def _add(
+    task: Any, table: Pointer, table_rows: Value, numbers: Pointer, values: Pointer, rows: Value, columns: Value
+) -> None:
     first, last = share(task, table_rows)
-    for row in range(rows):
-        if first <= numbers[row] < last:
-            target = shifted(table, numbers[row] * columns)
-            for at in range(0, columns, lanes(table)):
-                value = load(values, row * columns + at, columns - at)
-                store(target, at, load(target, at, columns - at) + value, columns - at)
+    for row in loop(0, rows):
+        number = numbers[row]
+        with when((first <= number) & (last > number)):
+            source, target = values + row * columns, table + number * columns
+            for at, count in chunks(0, columns, lanes(table)):
+                store(target, at, load(target, at, count) + load_as(table, source, at, count), count)
 
 
-@NumbaKernel
-def _put(task: Any, table: Any, first: Any, values: Any, size: int, columns: int) -> None:
-    start, stop = share(task, size, 64)
-    target = shifted(table, first[0] * columns)
-    for at in range(start, stop, lanes(table)):
+@Kernel
+def _put(task: Any, table: Pointer, first: Pointer, values: Pointer, size: Value, columns: Value) -> None:
+    target = table + first[0] * columns
+    for at, count in chunks(*share(task, size, 64), lanes(table)):
         prefetch_to_write(target, at + 16 * lanes(table))
-        store(target, at, load(values, at, stop - at), stop - at)
+        store(target, at, load_as(table, values, at, count), count)
 
 
 def put_rows(table: np.ndarray, first: np.ndarray, values: np.ndarray) -> None:
@@ -64,8 +64,8 @@ def take_rows(table: np.ndarray, numbers: np.ndarray, out: np.ndarray) -> None:
     """`out[...] = table[numbers]`, converted to the type of `out`. The numbers must be in range."""
     columns, stride = math.prod(table.shape[1:]), table.strides[0] // table.itemsize
     ahead = min(16, -(-_BYTES_AHEAD // max(1, columns * table.itemsize)))
-    line, work = LINE_BYTES // table.itemsize, numbers.size * 50 + out.size // 2
-    launch(_take, table, stride, numbers, out, numbers.size, columns, ahead, line, work=work)
+    work = numbers.size * 50 + out.size // 2
+    launch(_take, table, stride, numbers, out, (numbers.size, columns, ahead), work=work)
 
 
 def add_rows(table: np.ndarray, numbers: np.ndarray, values: np.ndarray) -> None:

@@ -9,61 +9,64 @@ from typing import Any
 import numpy as np
 
 from .offsets import offsets
-from .runtime.launch import NumbaKernel
+from .runtime.arguments import Fixed
+from .runtime.launch import Kernel
 from .runtime.tape import empty, launch
-from .runtime.threads import share
-from .runtime.tracing import traced
-from .vectors import broadcast, lanes, load, prefetch_to_write, shifted, store, where
+from .runtime.tracing import Pointer, Value, Variable, loop, minimum, otherwise, quotient, share, when
+from .vectors import broadcast, chunks, lanes, load, prefetch_to_write, store, where
 
 _TAPS_AT_ONCE, _PLACES_AHEAD = 16, 4
 
 
-@NumbaKernel
-def _largest(task: Any, windows: Any, out: Any, winners: Any) -> None:
+@Kernel
+def _largest(task: Any, windows: Any, out: Pointer, winners: Pointer | None) -> None:
     base, places, taps, place_count, tap_count, channels = windows
-    for place in range(*share(task, place_count)):
-        for at in range(0, channels, lanes(base)):
-            source, left = shifted(base, places[place] + at), channels - at
-            best, winner = load(source, taps[0], left), broadcast(base, 0)
-            for tap in range(1, tap_count):
-                value = load(source, taps[tap], left)
-                wins = (value > best) | (value != value)
-                best, winner = where(wins, value, best), where(wins, tap, winner)
-            store(out, place * channels + at, best, left)
+    for place in loop(*share(task, place_count)):
+        window = base + places[place]
+        for at, count in chunks(0, channels, lanes(base)):
+            best, winner = Variable(load(window + at, taps[0], count)), Variable(broadcast(base, 0))
+            for tap in loop(1, tap_count):
+                value = load(window + at, taps[tap], count)
+                wins = (value > best.value) | (value != value)
+                best.value, winner.value = where(wins, (value, tap), (best.value, winner.value))
+            store(out, place * channels + at, best.value, count)
             if winners is not None:
-                store(winners, place * channels + at, winner, left)
+                store(winners, place * channels + at, winner.value, count)
 
 
-@NumbaKernel
-def _sum(task: Any, windows: Any, out: Any, scale: float) -> None:
+@Kernel
+def _sum(task: Any, windows: Any, out: Pointer, scale: Value) -> None:
     base, places, taps, place_count, tap_count, channels = windows
-    for place in range(*share(task, place_count)):
-        target = shifted(out, place * channels)
-        for first in range(0, tap_count, _TAPS_AT_ONCE):
-            for at in range(0, channels, lanes(base)):
-                source, left, total = shifted(base, places[place] + at), channels - at, broadcast(base, 0)
-                for tap in range(first, min(first + _TAPS_AT_ONCE, tap_count)):
-                    total += load(source, taps[tap], left)
-                store(target, at, total * scale + load(target, at, left) if first else total * scale, left)
+    for place in loop(*share(task, place_count)):
+        window, target = base + places[place], out + place * channels
+        for first in loop(0, tap_count, _TAPS_AT_ONCE):
+            for at, count in chunks(0, channels, lanes(base)):
+                total = Variable(broadcast(base, 0))
+                for tap in loop(first, minimum(first + _TAPS_AT_ONCE, tap_count)):
+                    total.value += load(window + at, taps[tap], count)
+                with when(first == 0):
+                    store(target, at, total.value * scale, count)
+                with otherwise():
+                    store(target, at, total.value * scale + load(target, at, count), count)
 
 
-@traced
-def _if_winner(value: Any, winners: Any, at: Any, left: Any, tap: Any) -> Any:
-    return value if winners is None else where(load(winners, at, left, width=value.lanes) == tap, value, 0)
-
-
-@NumbaKernel
-def _spread(task: Any, windows: Any, pixels: Any, winners: Any, scale: float, images: int, accumulate: int) -> None:
+@Kernel
+def _spread(
+    task: Any, windows: Any, pixels: Pointer, winners: Any, scale: Value, images: Value, accumulate: bool
+) -> None:
     base, places, taps, place_count, tap_count, channels = windows
     first, last = share(task, images)  # windows may overlap, but only within an image
-    for place in range(first * (place_count // images), last * (place_count // images)):
-        for tap in range(tap_count):
-            target = shifted(base, places[place] + taps[tap])
-            for at in range(0, channels, lanes(base)):
-                source, left = place * channels + at, channels - at
-                prefetch_to_write(base, places[min(place + _PLACES_AHEAD, place_count)] + taps[tap] + at)
-                value = _if_winner(load(pixels, source, left) * scale, winners, source, left, tap)
-                store(target, at, value + load(target, at, left) if accumulate else value, left)
+    in_image = quotient(place_count, images)
+    for place in loop(first * in_image, last * in_image):
+        window, coming = base + places[place], base + places[minimum(place + _PLACES_AHEAD, place_count)]
+        for tap in loop(0, tap_count):
+            target, coming_target = window + taps[tap], coming + taps[tap]
+            for at, count in chunks(0, channels, lanes(base)):
+                prefetch_to_write(coming_target, at)
+                value = load(pixels, place * channels + at, count) * scale
+                if winners is not None:
+                    value = where(load(winners, place * channels + at, count, width=value.lanes) == tap, value, 0)
+                store(target, at, value + load(target, at, count) if accumulate else value, count)
 
 
 def _describe(windows: np.ndarray) -> tuple[tuple[Any, ...], tuple[int, ...], int]:
@@ -96,4 +99,4 @@ def spread(windows: np.ndarray, pixels: np.ndarray, scale: float, winners: np.nd
     """Write or add `scale * pixels` to each whole window, or to its winner and zero to the rest."""
     described, _, work = _describe(windows)
     if len(windows):
-        launch(_spread, described, pixels, winners, float(scale), len(windows), accumulate, work=work)
+        launch(_spread, described, pixels, winners, float(scale), len(windows), Fixed(bool(accumulate)), work=work)

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.launch import NumbaKernel
+from .runtime.launch import Kernel
 from .runtime.tape import empty, launch
-from .runtime.threads import share
-from .runtime.tracing import Value, traced
+from .runtime.tracing import Pointer, Value, loop, quotient, share
 from .tile import PAIRS
 from .vectors import lanes, load, store, where
 
@@ -25,36 +24,31 @@ def round_to_bfloat16(x: Value) -> Value:
     return where(x != x, 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
 
 
-@traced
-def _pair(first: Any, second: Any) -> Any:
+def _pair(first: Value, second: Value) -> Value:
     return (round_to_bfloat16(first) >> 16) | (round_to_bfloat16(second) & 0xFFFF0000)
 
 
-@traced
-def _pair_neighbours(low: Any, high: Any) -> Any:
-    picks = list(range(2 * low.lanes))
-    return _pair(low.shuffle(picks[::2], high), low.shuffle(picks[1::2], high))
-
-
-@NumbaKernel
-def _pair_last_axis(task: Any, x: Any, out: Any, rows: int, length: int) -> None:
-    size, words = lanes(x), (length + 1) // 2
-    for row in range(*share(task, rows)):
-        for at in range(0, words, size):
-            source, left = row * length + 2 * at, length - 2 * at
-            paired = _pair_neighbours(load(x, source, left), load(x, source + size, left - size))
+@Kernel
+def _pair_last_axis(task: Any, x: Pointer, out: Pointer, rows: Value, length: Value) -> None:
+    size, words, picks = lanes(x), (length + 1) // 2, list(range(2 * lanes(x)))
+    for row in loop(*share(task, rows)):
+        for at in loop(0, words, size):
+            source, left = x + (row * length + 2 * at), length - 2 * at
+            low, high = load(source, 0, left), load(source, size, left - size)
+            paired = _pair(low.shuffle(picks[::2], high), low.shuffle(picks[1::2], high))
             store(out, row * words + at, paired, words - at)
 
 
-@NumbaKernel
-def _pair_inner_axis(task: Any, x: Any, out: Any, outer: int, length: int, inner: int) -> None:
+@Kernel
+def _pair_inner_axis(task: Any, x: Pointer, out: Pointer, outer: Value, length: Value, inner: Value) -> None:
     words = (length + 1) // 2
-    for row in range(*share(task, outer * words)):
-        source = (row // words * length + row % words * 2) * inner
-        has_second = row % words * 2 + 1 < length
-        for at in range(0, inner, lanes(x)):
-            second = load(x, source + inner + at, inner - at if has_second else 0)
-            store(out, row * inner + at, _pair(load(x, source + at, inner - at), second), inner - at)
+    for row in loop(*share(task, outer * words)):
+        block = quotient(row, words)
+        place = 2 * (row - block * words)
+        source, second_length = x + (block * length + place) * inner, where(place + 1 < length, inner, 0)
+        for at in loop(0, inner, lanes(x)):
+            paired = _pair(load(source, at, inner - at), load(source + inner, at, second_length - at))
+            store(out, row * inner + at, paired, inner - at)
 
 
 def pairs(x: np.ndarray, axis: int) -> np.ndarray:

@@ -8,18 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.launch import NumbaKernel
+from .runtime.launch import Kernel
 from .runtime.tape import launch
-from .runtime.threads import share
-from .runtime.tracing import traced
+from .runtime.tracing import Pointer, Value, Variable, loop, share
 from .vectors import broadcast, lanes, load, maximum, store, where
 
 _COLUMNS, _WORDS, _CODES_IN_WORD, _LARGEST_MULTIPLE = 16, 8, 8, 7
 TILE, _TILE_WORDS = _COLUMNS * _WORDS * _CODES_IN_WORD, _COLUMNS * (1 + _WORDS)
 
 
-@traced
-def _pack_word(x: Any, residual: Any, at: Any, size: Any, step: Any) -> Any:
+def _pack_word(x: Pointer, residual: Pointer, at: Value, size: Value, step: Value) -> Value:
     word, inverse = step.view(np.uint32) & 0, where(step > 1e-30, 1 / step, 0)
     for code in range(_CODES_IN_WORD):
         place = at + code * _COLUMNS
@@ -30,46 +28,35 @@ def _pack_word(x: Any, residual: Any, at: Any, size: Any, step: Any) -> Any:
     return word
 
 
-@traced
-def _unpack_word(word: Any, step: Any, out: Any, at: Any, size: Any) -> None:
+def _unpack_word(word: Value, step: Value, out: Pointer, at: Value, size: Value) -> None:
     for code in range(_CODES_IN_WORD):
         multiple, place = ((word >> 4 * code) & 15).view(np.int32) - 8, at + code * _COLUMNS
-        store(out, place, multiple.astype(np.float32) * step.view(np.float32), size - place)
+        store(out, place, multiple.astype(np.float32) * step, size - place)
 
 
-@traced
-def _magnitude(x: Any, residual: Any, at: Any, size: Any) -> Any:
-    return abs(load(x, at, size - at) + load(residual, at, size - at))
+@Kernel
+def _quantize(task: Any, x: Pointer, residual: Pointer, out: Pointer, size: Value) -> None:
+    for tile in loop(*share(task, (size + TILE - 1) // TILE)):
+        for column in loop(0, _COLUMNS, lanes(x)):
+            first, target, largest = tile * TILE + column, out + tile * _TILE_WORDS + column, Variable(broadcast(x, 0))
+            for at in loop(first, first + TILE, _COLUMNS):
+                largest.value = maximum(abs(load(x, at, size - at) + load(residual, at, size - at)), largest.value)
+            step = largest.value / _LARGEST_MULTIPLE
+            store(target, 0, step.view(np.uint32))
+            for word in loop(0, _WORDS):
+                packed = _pack_word(x, residual, first + word * (_CODES_IN_WORD * _COLUMNS), size, step)
+                store(target, (1 + word) * _COLUMNS, packed)
 
 
-@traced
-def _step_size(largest: Any) -> Any:
-    step = largest / _LARGEST_MULTIPLE
-    return step, step.view(np.uint32)
-
-
-@NumbaKernel
-def _quantize(task: Any, x: Any, residual: Any, out: Any, size: int) -> None:
-    for tile in range(*share(task, (size + TILE - 1) // TILE)):
-        for column in range(0, _COLUMNS, lanes(x)):
-            first, target, largest = tile * TILE + column, tile * _TILE_WORDS + column, broadcast(x, 0.0)
-            for at in range(first, first + TILE, _COLUMNS):
-                largest = maximum(_magnitude(x, residual, at, size), largest)
-            step, bits = _step_size(largest)
-            store(out, target, bits, None)
-            for word in range(_WORDS):
-                packed = _pack_word(x, residual, first + word * _CODES_IN_WORD * _COLUMNS, size, step)
-                store(out, target + (1 + word) * _COLUMNS, packed, None)
-
-
-@NumbaKernel
-def _restore(task: Any, words: Any, out: Any, size: int) -> None:
-    for tile in range(*share(task, (size + TILE - 1) // TILE)):
-        for column in range(0, _COLUMNS, lanes(out)):
-            first, source = tile * TILE + column, tile * _TILE_WORDS + column
-            for word in range(_WORDS):
-                packed, step = load(words, source + (1 + word) * _COLUMNS, None), load(words, source, None)
-                _unpack_word(packed, step, out, first + word * _CODES_IN_WORD * _COLUMNS, size)
+@Kernel
+def _restore(task: Any, words: Pointer, out: Pointer, size: Value) -> None:
+    for tile in loop(*share(task, (size + TILE - 1) // TILE)):
+        for column in loop(0, _COLUMNS, lanes(out)):
+            first, source = tile * TILE + column, words + tile * _TILE_WORDS + column
+            step = load(source, 0).view(np.float32)
+            for word in loop(0, _WORDS):
+                packed = load(source, (1 + word) * _COLUMNS)
+                _unpack_word(packed, step, out, first + word * (_CODES_IN_WORD * _COLUMNS), size)
 
 
 def words_for(size: int) -> int:

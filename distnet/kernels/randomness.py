@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.launch import NumbaKernel
+from .runtime.arguments import Setting
+from .runtime.arguments import setting as as_array
+from .runtime.launch import Kernel
 from .runtime.tape import empty, launch, unrecorded
-from .runtime.threads import share
-from .runtime.tracing import Value, Variable, repeat_while, traced
-from .vectors import broadcast, lane_numbers, lanes, largest_lane, load, maximum, store, where
+from .runtime.tracing import Pointer, Value, Variable, loop, repeat_while, share, when
+from .vectors import broadcast, chunks, lane_numbers, lanes, largest_lane, load, maximum, store, where
 
 _ROUNDS, _SMALLEST_SIDE = 8, 8
 
@@ -21,8 +22,7 @@ def derive_key(*parts: object) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-@traced
-def _mix(key: Any, counter: Any) -> Any:
+def _mix(key: Value, counter: Value) -> Value:
     """Output number `counter` of the SplitMix64 generator that starts at `key`."""
     x = key.view(np.uint64) + (counter.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
@@ -37,36 +37,36 @@ def _mix32(x: Value) -> Value:
     return x ^ (x >> 16)
 
 
-@traced
-def _uniform(like: Any, row_key: Any, column: Any) -> Any:
-    """Numbers in [0, 1) with 24 random bits, the same in float32 and float64."""
+def _uniform(like: Value, row_key: Value, column: Value) -> Value:
+    """Numbers strictly between 0 and 1 with 24 random bits, the same in float32 and float64."""
     columns = (lane_numbers(like.lanes) + column).view(np.uint32)
     bits = _mix32(_mix32(columns + row_key) ^ (row_key >> 32))
-    return (bits >> 8).view(np.int32).astype(like.dtype) * 2.0**-24
+    # Half a step stands in for 0, whose logarithm and reciprocal are infinite.
+    return maximum((bits >> 8).view(np.int32).astype(like.dtype), 0.5) * 2.0**-24
 
 
-@NumbaKernel
+@Kernel
 def _map(
-    task: Any, function: Any, x: Any, out: Any, setting: float, place: Any, stream: int, rows: int, columns: int
+    task: Any, function: Any, x: Pointer, out: Pointer, setting: Pointer, place: Pointer, stream: Value, sizes: Any
 ) -> None:
+    (rows, columns), number = sizes, setting[0].astype(np.float64)
     key = _mix(_mix(place[0], place[1]), stream)
-    for row in range(*share(task, rows)):
-        row_key = _mix(key, place[2] + row)
-        for at in range(0, columns, lanes(x)):
-            value = load(x, row * columns + at, columns - at)
-            result = function(value, _uniform(value, row_key, at), setting)
-            store(out, row * columns + at, result, columns - at)
+    for row in loop(*share(task, rows)):
+        row_key, start = _mix(key, place[2] + row), row * columns
+        for at, count in chunks(0, columns, lanes(x)):
+            value = load(x, start + at, count)
+            store(out, start + at, function(value, _uniform(value, row_key, at), number), count)
 
 
 def apply_random(
-    function: Callable[..., Any], x: np.ndarray, setting: float, place: np.ndarray, stream: int, rows: int
+    function: Callable[..., Any], x: np.ndarray, setting: Setting, place: np.ndarray, stream: int, rows: int
 ) -> np.ndarray:
     """`function(x, uniform, setting)` for contiguous `x`, seen as `rows` rows.
 
     `place` holds a key, the step and the first row's place in the global batch.
     """
     out = empty(x.shape, x.dtype)
-    launch(_map, function, x, out, float(setting), place, stream, rows, x.size // max(1, rows), work=x.size)
+    launch(_map, function, x, out, as_array(setting), place, stream, (rows, x.size // max(1, rows)), work=x.size)
     return out
 
 
@@ -79,28 +79,28 @@ def _scramble(high: Any, low: Any, side: Any, key: Any) -> Any:
     return high, low
 
 
-@traced
-def _walk(places: Any, sizes: Any, keys: Any) -> Any:
+def _walk(places: Value, sizes: Value, keys: Value) -> Value:
     """Scramble each place again and again until it lands inside its size, which keeps it one to one."""
     side = maximum(sizes.astype(np.float64).intrinsic("sqrt").astype(np.int64) + 1, _SMALLEST_SIDE)
     first = (places.astype(np.float64) / side).astype(np.int64)
     high, low, is_outside = Variable(first), Variable(places - first * side), Variable(places == places)
     for _ in repeat_while(lambda: largest_lane(is_outside.value.astype(np.int64)) > 0):
         moved = _scramble(high.value, low.value, side, keys)
-        high.value, low.value = (
-            where(is_outside.value, *pair) for pair in zip(moved, (high.value, low.value), strict=True)
-        )
+        high.value, low.value = where(is_outside.value, moved, (high.value, low.value))
         is_outside.value = high.value * side + low.value >= sizes
     return high.value * side + low.value
 
 
-@NumbaKernel
-def _permute(task: Any, indices: Any, sizes: Any, groups: Any, varies: int, key: int, out: Any, count: int) -> None:
+@Kernel
+def _permute(
+    task: Any, indices: Pointer, sizes: Pointer, groups: Pointer, varies: Value, key: Value, out: Pointer, count: Value
+) -> None:
     start, stop = share(task, count, lanes(out))
-    for at in range(start, stop, lanes(out)):
-        size = load(sizes, at, stop - at, sizes[at]) if varies else broadcast(out, sizes[0])
-        group = load(groups, at, stop - at) if varies else broadcast(out, groups[0])
-        store(out, at, _walk(load(indices, at, stop - at), size, _mix(key, group)), stop - at)
+    for at in loop(start, stop, lanes(out)):
+        size, group = Variable(broadcast(out, sizes[0])), Variable(broadcast(out, groups[0]))
+        with when(varies):
+            size.value, group.value = load(sizes, at, stop - at, sizes[at]), load(groups, at, stop - at)
+        store(out, at, _walk(load(indices, at, stop - at), size.value, _mix(key, group.value)), stop - at)
 
 
 def permuted(indices: np.ndarray, sizes: np.ndarray | int, key: int, groups: np.ndarray | int = 0) -> np.ndarray:

@@ -6,23 +6,26 @@ from typing import Any
 import numpy as np
 
 from .functions import exp_nonpositive
-from .runtime.launch import NumbaKernel
+from .runtime.arguments import Setting, setting
+from .runtime.launch import Kernel
 from .runtime.tape import empty, launch
-from .runtime.threads import share
-from .runtime.tracing import inlined, traced
+from .runtime.tracing import Pointer, Value, Variable, libm, loop, share
 from .vectors import (
+    Count,
     broadcast,
+    chunks,
     first_lanes,
     lane_numbers,
     lanes,
     largest_lane,
     load,
     maximum,
-    shifted,
     store,
     sum_lanes,
     where,
 )
+
+PROBABILITY_TOLERANCE = 0.02
 
 
 def rows_of(x: np.ndarray) -> tuple[int, int, int]:
@@ -31,39 +34,37 @@ def rows_of(x: np.ndarray) -> tuple[int, int, int]:
     return rows, x.shape[-1], rows * (40 + x.shape[-1])
 
 
-@inlined
-def _exponentiate(x: Any, out: Any, columns: int) -> Any:
+def _exponentiate(x: Pointer, out: Pointer, columns: Value) -> tuple[Value, Value]:
     """Write exp(x - max(x)), and return the maximum and the sum."""
-    peaks = broadcast(x, -np.inf)
-    for at in range(0, columns, lanes(x)):
-        peaks = maximum(peaks, load(x, at, columns - at, -np.inf))
-    peak, sums = largest_lane(peaks), broadcast(x, 0.0)
-    for at in range(0, columns, lanes(x)):
-        grown = exp_nonpositive(load(x, at, columns - at, -np.inf) - peak)
-        store(out, at, grown, columns - at)
-        sums += grown
-    return peak, sum_lanes(sums)
+    peaks = Variable(broadcast(x, -np.inf))
+    for at, count in chunks(0, columns, lanes(x)):
+        peaks.value = maximum(peaks.value, load(x, at, count, -np.inf))
+    peak, sums = largest_lane(peaks.value), Variable(broadcast(x, 0))
+    for at, count in chunks(0, columns, lanes(x)):
+        grown = exp_nonpositive(load(x, at, count, -np.inf) - peak)
+        store(out, at, grown, count)
+        sums.value += grown
+    return peak, sum_lanes(sums.value)
 
 
-@NumbaKernel
-def _softmax(task: Any, x: Any, y: Any, rows: int, columns: int) -> None:
-    for row in range(*share(task, rows)):
-        out = shifted(y, row * columns)
-        scale = 1 / _exponentiate(shifted(x, row * columns), out, columns)[1]
-        for at in range(0, columns, lanes(x)):
-            store(out, at, load(out, at, columns - at) * scale, columns - at)
+@Kernel
+def _softmax(task: Any, x: Pointer, y: Pointer, rows: Value, columns: Value) -> None:
+    for row in loop(*share(task, rows)):
+        out = y + row * columns
+        scale = 1 / _exponentiate(x + row * columns, out, columns)[1]
+        for at, count in chunks(0, columns, lanes(x)):
+            store(out, at, load(out, at, count) * scale, count)
 
 
-@NumbaKernel
-def _softmax_gradient(task: Any, y: Any, dy: Any, dx: Any, rows: int, columns: int) -> None:
-    for row in range(*share(task, rows)):
-        start, stop = row * columns, (row + 1) * columns
-        sums = broadcast(y, 0.0)
-        for at in range(start, stop, lanes(y)):
-            sums += load(y, at, stop - at) * load(dy, at, stop - at)
-        overlap = sum_lanes(sums)
-        for at in range(start, stop, lanes(y)):
-            store(dx, at, load(y, at, stop - at) * (load(dy, at, stop - at) - overlap), stop - at)
+@Kernel
+def _softmax_gradient(task: Any, y: Pointer, dy: Pointer, dx: Pointer, rows: Value, columns: Value) -> None:
+    for row in loop(*share(task, rows)):
+        start, stop, sums = row * columns, (row + 1) * columns, Variable(broadcast(y, 0))
+        for at, count in chunks(start, stop, lanes(y)):
+            sums.value += load(y, at, count) * load(dy, at, count)
+        overlap = sum_lanes(sums.value)
+        for at, count in chunks(start, stop, lanes(y)):
+            store(dx, at, load(y, at, count) * (load(dy, at, count) - overlap), count)
 
 
 def softmax(x: np.ndarray) -> np.ndarray:
@@ -80,55 +81,47 @@ def softmax_gradient(y: np.ndarray, output_gradient: np.ndarray) -> np.ndarray:
     return input_gradient
 
 
-@traced
-def _wanted(target: Any, row: Any, at: Any, columns: Any) -> Any:
-    """Lanes of one row's target probabilities. `target` is `(probabilities,)` or `(labels, None)`."""
-    if len(target) == 1:
-        return load(target[0], row * columns + at, columns - at)
-    one = broadcast(target[0], at * 0 + 1)
-    return where((lane_numbers(one.lanes) + at).astype(one.dtype) == target[0][row], one, 0)
-
-
-@NumbaKernel
+@Kernel
 def _cross_entropy(
-    task: Any,
-    logits: Any,
-    target: Any,
-    class_weights: Any,
-    smoothing: float,
-    scale: float,
-    losses: Any,
-    counts: Any,
-    gradient: Any,
-    rows: int,
-    columns: int,
+    task: Any, logits: Pointer, target: Any, class_weights: Pointer, settings: Any, results: Any, sizes: Any
 ) -> None:
-    for row in range(*share(task, rows)):
-        x, out = shifted(logits, row * columns), shifted(gradient, row * columns)
+    """`target` is `(probabilities,)` or `(labels, None)`."""
+    (losses, counts, gradient), (rows, columns) = results, sizes
+    smoothing, scale = (each[0].astype(np.float64) for each in settings)
+    kept, spread = 1 - smoothing, smoothing / columns
+
+    def targets(row: Value, at: Value, count: Count) -> tuple[Value, Value, Value]:
+        """Some classes' probabilities, their weights, and the smoothed probabilities times the weights."""
+        if len(target) == 1:
+            wanted = load(target[0], row * columns + at, count)
+        else:
+            classes = (lane_numbers(lanes(logits)) + at).astype(logits.dtype)
+            wanted = where(classes == target[0][row], broadcast(logits, 1), 0)
+        weights = load(class_weights, at, count)
+        return wanted, weights, weights * (wanted * kept + spread)
+
+    for row in loop(*share(task, rows)):
+        x, out = logits + row * columns, gradient + row * columns
         peak, exponentials = _exponentiate(x, out, columns)
-        gaps = mass = count = plain = broadcast(x, 0.0)
-        for at in range(0, columns, lanes(x)):
-            wanted, weights = _wanted(target, row, at, columns), load(class_weights, at, columns - at)
-            smooth = weights * (wanted * (1 - smoothing) + smoothing / columns)
+        gaps, mass, weighted, plain = (Variable(broadcast(x, 0)) for _ in range(4))
+        for at, count in chunks(0, columns, lanes(x)):
+            wanted, weights, smooth = targets(row, at, count)
             # A class that is not wanted may have a logit of minus infinity.
-            gaps += where(smooth == 0, 0, smooth * (peak - load(x, at, columns - at)))
-            mass, count = mass + smooth, count + weights * wanted
-            plain += first_lanes(where(wanted < 0, np.nan, wanted), columns - at)
-        row_mass = sum_lanes(mass)
-        is_valid = abs(sum_lanes(plain) - 1) <= PROBABILITY_TOLERANCE
-        losses[row] = sum_lanes(gaps) + row_mass * math.log(exponentials) if is_valid else np.nan
-        counts[row] = sum_lanes(count) / sum_lanes(plain)
-        for at in range(0, columns, lanes(x)):
-            wanted, weights = _wanted(target, row, at, columns), load(class_weights, at, columns - at)
-            smooth = weights * (wanted * (1 - smoothing) + smoothing / columns)
-            store(out, at, (load(out, at, columns - at) * (row_mass / exponentials) - smooth) * scale, columns - at)
-
-
-PROBABILITY_TOLERANCE = 0.02
+            gaps.value += where(smooth == 0, 0, smooth * (peak - load(x, at, count)))
+            mass.value += smooth
+            weighted.value += weights * wanted
+            plain.value += first_lanes(where(wanted < 0, np.nan, wanted), count)
+        row_mass, probability = sum_lanes(mass.value), sum_lanes(plain.value)
+        is_valid = abs(probability.astype(np.float64) - 1) <= PROBABILITY_TOLERANCE
+        losses[row] = where(is_valid, sum_lanes(gaps.value) + row_mass * libm("log", exponentials), np.nan)
+        counts[row] = sum_lanes(weighted.value) / probability
+        for at, count in chunks(0, columns, lanes(x)):
+            smooth = targets(row, at, count)[2]
+            store(out, at, (load(out, at, count) * (row_mass / exponentials) - smooth) * scale, count)
 
 
 def cross_entropy(
-    logits: np.ndarray, target: np.ndarray, class_weights: np.ndarray, smoothing: float, scale: float
+    logits: np.ndarray, target: np.ndarray, class_weights: np.ndarray, smoothing: Setting, scale: Setting
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's loss, its class weight, and `scale` times its gradient.
 
@@ -138,6 +131,6 @@ def cross_entropy(
     losses, counts = (empty((*logits.shape[:-1], 1), logits.dtype) for _ in range(2))
     gradient = empty(logits.shape, logits.dtype)
     described = (target,) if target.shape == logits.shape else (target, None)
-    arguments = (class_weights, float(smoothing), float(scale), losses, counts, gradient, rows, columns)
+    arguments = class_weights, (setting(smoothing), setting(scale)), (losses, counts, gradient), (rows, columns)
     launch(_cross_entropy, logits, described, *arguments, work=2 * work)
     return losses, counts, gradient

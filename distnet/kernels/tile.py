@@ -4,20 +4,24 @@ For each step along the depth, a tile loads up to `WIDEST` vectors from a row of
 and multiplies them by one number from each of its rows of the left operand.
 """
 
-from functools import partial
+import functools
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
+from .runtime.arguments import INTEGER, Fixed
+from .runtime.cache import Code
+from .runtime.launch import Kernel
 from .runtime.processor import VECTOR_REGISTERS, lanes_of
-from .runtime.tracing import Pointer, Value, Variable, builder, call, loop, outline, traced, when
-from .vectors import load, prefetch, stack_array, store
+from .runtime.tracing import INDEX, Value, Variable, builder, call, constant, invoke, loop
+from .vectors import broadcast, load, prefetch, stack_array, store, where, whole_or_masked
 
 WIDEST = VECTOR_REGISTERS // 8
 # Rows for 0, 1, 2... vectors: three quarters of the registers hold sums, and each row needs a pointer.
 HEIGHTS = tuple(min(10, VECTOR_REGISTERS * 3 // 4 // max(1, vectors)) for vectors in range(WIDEST + 1))
 DEEPEST = 512
+_HEIGHT_COUNT = max(HEIGHTS) // 2
 PAIRS = np.dtype(np.uint32)  # two bfloat16 numbers that are neighbours along the depth
 
 
@@ -42,55 +46,87 @@ def _multiply_add(left: Value, right: Value, total: Value) -> Value:
     return total.like(call("llvm.x86.avx512bf16.dpbf16ps.512", total.ir.type, total.ir, *operands))
 
 
-def _emit_tile(height: int, vectors: int, *arguments: Any) -> None:
-    left_base, left_rows, left_steps, depth, panel, panel_stride = arguments[:6]
-    out_base, out_rows, columns, start_base, start_is_out, ahead_base, ahead_lines = arguments[6:]
-    width = lanes_of(out_base.dtype)
-    counts = [None] * (vectors - 1) + [columns - (vectors - 1) * width]
+@Kernel
+def _tile(_task: Any, height: int, vectors: int, left: Any, right: Any, out: Any, start: Any, ahead: Any) -> None:
+    left_base, left_rows, left_steps, depth = left
+    (panel, panel_stride), (out_base, out_rows, columns) = right, out
+    (start_base, start_is_out), (ahead_base, ahead_lines) = start, ahead
+    width, last = lanes_of(out_base.dtype), vectors - 1
 
-    sums = []
+    sources = [start_base + out_rows[row] * start_is_out for row in range(height)]
+    sums = [[Variable(load(source, v * width)) for v in range(last)] for source in sources]
+    for row_sums in sums:
+        row_sums.append(Variable(broadcast(out_base, 0)))
+    for mask in whole_or_masked(columns - last * width, width):
+        for source, row_sums in zip(sources, sums, strict=True):
+            row_sums[last].value = load(source, last * width, mask)
     for row in range(height):
-        source = start_base + out_rows[row] * start_is_out
-        sums.append([Variable(load(source, v * width, counts[v])) for v in range(vectors)])
+        target = out_base + out_rows[row]
         for v in range(vectors):
-            prefetch(out_base + out_rows[row], v * width, write=True)
+            prefetch(target, v * width, write=True)
     row_starts = [left_base + left_rows[row] for row in range(height)]
     for step in loop(0, depth):
-        across = [load(panel + step * panel_stride, v * width) for v in range(vectors)]
-        offset = left_steps[step]
+        source, offset = panel + step * panel_stride, left_steps[step]
+        across = [load(source, v * width) for v in range(vectors)]
         if vectors == WIDEST:
             prefetch(ahead_base, ahead_lines[step], locality=2)
         for row_start, row_sums in zip(row_starts, sums, strict=True):
             number = row_start[offset].splat(width)
             for vector, total in zip(across, row_sums, strict=True):
                 total.value = _multiply_add(number, vector, total.value)
-    for row, row_sums in enumerate(sums):
-        target = out_base + out_rows[row]
-        for v, total in enumerate(row_sums):
-            store(target, v * width, total.value, counts[v])
+    for mask in whole_or_masked(columns - last * width, width):
+        for row, row_sums in enumerate(sums):
+            target = out_base + out_rows[row]
+            for v, total in enumerate(row_sums):
+                store(target, v * width, total.value, mask if v == last else None)
 
 
-@traced
-def tile(rows: Any, vectors: Any, left: Any, right: Any, out: Any, start: Any, ahead: Any) -> None:
-    """`out = start + left @ right` for `rows` rows, rounded up to an even number.
-
-    left: base, row offsets, depth offsets, depth.  right: panel, row stride.
-    out: base, row offsets, columns.  start: one row of biases and 0, or the base of `out` and 1.
-    ahead: base and offsets of cache lines to fetch meanwhile, one for each step.
-    """
-    for width in range(1, WIDEST + 1):
-        with when(vectors == width):
-            for height in range(2, HEIGHTS[width] + 1, 2):
-                with when((rows + 1) >> 1 == height // 2):
-                    outline(partial(_emit_tile, height, width), *left, *right, *out, *start, *ahead)
+def result_dtype(operands: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if operands == PAIRS else operands
 
 
-@traced
-def new_panel(right: Pointer) -> Any:
-    """Room for a copy of the columns of the right operand that one tile spans."""
-    return stack_array(right.dtype, (DEEPEST + 16) * WIDEST * lanes_of(right.dtype))
+@functools.cache
+def _tile_code(dtype: np.dtype, height: int, vectors: int) -> Code:
+    out = result_dtype(dtype)
+    operands = (dtype, INDEX, INDEX, INTEGER), (dtype, INTEGER), (out, INDEX, INTEGER), (out, INTEGER), (dtype, INDEX)
+    return _tile.code(Fixed(height), Fixed(vectors), *operands)
 
 
-@traced
-def new_offsets() -> Any:
-    return stack_array(np.dtype(np.int64), (WIDEST + 1) * DEEPEST)
+@functools.lru_cache(maxsize=1024)
+def tile_codes(dtype: np.dtype, columns: int, rows: int | None = None) -> tuple[Code | int, ...]:
+    """The tiles that `Tiles` needs for a result so wide, and only those. Give `rows` if they are done in one run."""
+    whole_panels, rest = divmod(-(-columns // lanes_of(dtype)), WIDEST)
+    codes: list[Code | int] = []
+    for vectors in (WIDEST if whole_panels else 0, rest):
+        tallest = HEIGHTS[vectors] if vectors else 0
+        used = range(tallest + 1) if rows is None or not vectors else (min(rows, tallest), rows % tallest)
+        heights = {count + count % 2 for count in used}
+        codes += [_tile_code(dtype, h, vectors) if h in heights else 0 for h in range(2, max(HEIGHTS) + 1, 2)]
+    return tuple(codes)
+
+
+class Tiles:
+    """Inside a kernel, the tiles whose `tile_codes` it was given."""
+
+    def __init__(self, addresses: tuple[Value, ...]) -> None:
+        self._addresses = stack_array(INDEX, len(addresses))
+        for place, address in enumerate(addresses):
+            self._addresses[place] = address
+
+    @staticmethod
+    def height(vectors: Value) -> Value:
+        """The most rows of a tile that is so wide."""
+        height = constant(HEIGHTS[WIDEST])
+        for width in range(1, WIDEST):
+            height = where(vectors == width, HEIGHTS[width], height)
+        return height
+
+    def run(self, rows: Value, vectors: Value, left: Any, right: Any, out: Any, start: Any, ahead: Any) -> None:
+        """`out = start + left @ right` for `rows` rows, rounded up to an even number.
+
+        left: base, row offsets, depth offsets, depth.  right: panel, row stride.
+        out: base, row offsets, columns.  start: one row of biases and 0, or the base of `out` and 1.
+        ahead: base and offsets of cache lines to fetch meanwhile, one for each step.
+        """
+        place = where(vectors == WIDEST, 0, _HEIGHT_COUNT) + ((rows - 1) >> 1)
+        invoke(self._addresses[place], left, right, out, start, ahead)

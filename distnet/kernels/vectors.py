@@ -1,118 +1,131 @@
 """Loads, stores and operations on whole vector registers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from .runtime.processor import LINE_BYTES, lanes_of
-from .runtime.tracing import Pointer, Value, Variable, allocate, builder, call, constant, llvm_type, traced
-from .runtime.values import as_value, maximum, minimum, stored_dtype, where
+from .runtime.tracing import Variable, allocate, loop, otherwise, when
+from .runtime.values import Pointer, Value, as_value, builder, call, llvm_type, maximum, minimum, stored_dtype, where
+
+__all__ = [
+    "Count",
+    "broadcast",
+    "chunks",
+    "first_lanes",
+    "lane_numbers",
+    "lanes",
+    "largest_lane",
+    "load",
+    "load_as",
+    "maximum",
+    "minimum",
+    "prefetch",
+    "prefetch_to_write",
+    "stack_array",
+    "store",
+    "sum_lanes",
+    "transpose",
+    "where",
+    "whole_or_masked",
+]
 
 _INT32 = ir.IntType(32)
+# The lanes to touch: all if None; those of a mask, which is a vector of bools; or so many, at the price of a branch.
+type Count = Value | int | None
 
 
-@traced
-def lanes(pointer: Any) -> Any:
+def lanes(pointer: Pointer) -> int:
     """How many of the pointer's elements fill a vector."""
-    return constant(lanes_of(pointer.dtype))
+    return lanes_of(pointer.dtype)
 
 
-@traced
-def shifted(pointer: Any, offset: Any) -> Any:
-    return pointer + offset
-
-
-@traced
-def broadcast(pointer: Any, number: Any) -> Any:
+def broadcast(pointer: Pointer, number: Any) -> Value:
     """`number` in every lane of a vector of the pointer's type."""
-    return as_value(number).astype(pointer.dtype).splat(lanes_of(pointer.dtype))
+    return as_value(number).astype(pointer.dtype).splat(lanes(pointer))
 
 
 def lane_numbers(width: int) -> Value:
     return Value(ir.Constant(ir.VectorType(_INT32, width), list(range(width))), np.dtype(np.int32), width)
 
 
-def _whole_or_masked(count: Any, width: int, whole: Callable[[], None], masked: Callable[[Any], None]) -> None:
+def chunks(start: Value | int, stop: Value, width: int) -> Iterator[tuple[Value, Value | None]]:
+    """`for at, count in chunks(...)` emits its body twice: in a loop over whole vectors, then with the rest's mask."""
+    rest = (stop - start) & (width - 1)
+    whole = stop - rest
+    for at in loop(start, whole, width):
+        yield at, None
+    with when(rest > 0):
+        yield whole, lane_numbers(width) < rest
+
+
+def whole_or_masked(count: Value | int, width: int) -> Iterator[Value | None]:
+    """`for mask in whole_or_masked(...)` emits its body twice, and runs the one that suits `count` lanes."""
+    with when(as_value(count) >= width, likely=True):
+        yield None
+    with otherwise():
+        yield lane_numbers(width) < count
+
+
+def load(pointer: Pointer, offset: Value | int, count: Count = None, fill: Any = 0, width: int = 0) -> Value:
+    """The vector at `offset`. Lanes beyond `count` are not read, and hold `fill`."""
+    dtype, width, source = stored_dtype(pointer.dtype), width or lanes(pointer), pointer + offset
+    address = source.cast(llvm_type(dtype, width))
     if count is None:
-        whole()
-        return
-    count = as_value(count)
-    with builder().if_else((count >= width).ir, likely=True) as (then, otherwise):
-        with then:
-            whole()
-        with otherwise:
-            masked((lane_numbers(width) < count).ir)
+        return Value(builder().load(address, align=dtype.itemsize), dtype, width).astype(pointer.dtype)
+    blank = as_value(fill).astype(dtype).splat(width)
+    if isinstance(count, Value) and count.lanes:
+        arguments = address, _INT32(dtype.itemsize), count.ir, blank.ir
+        return blank.like(call(f"llvm.masked.load.{blank.suffix}.p0", blank.ir.type, *arguments)).astype(pointer.dtype)
+    result = Variable(blank.astype(pointer.dtype))
+    for mask in whole_or_masked(count, width):
+        result.value = load(source, 0, mask, fill, width)
+    return result.value
 
 
-@traced
-def load(pointer: Any, offset: Any, count: Any = None, fill: Any = 0, width: int = 0) -> Any:
-    """The vector at `offset`. Lanes from `count` on are not read, and hold `fill`."""
-    width = width or lanes_of(pointer.dtype)
-    blank = as_value(fill).astype(stored_dtype(pointer.dtype)).splat(width)
-    address, alignment = (pointer + offset).cast(blank.ir.type), pointer.dtype.itemsize
-    result = Variable(blank)
-
-    def whole() -> None:
-        result.value = blank.like(builder().load(address, align=alignment))
-
-    def masked(mask: ir.Value) -> None:
-        name = f"llvm.masked.load.{blank.suffix}.p0"
-        result.value = blank.like(call(name, blank.ir.type, address, _INT32(alignment), mask, blank.ir))
-
-    _whole_or_masked(count, width, whole, masked)
-    return result.value.astype(pointer.dtype)
-
-
-@traced
-def store(pointer: Any, offset: Any, vector: Any, count: Any = None) -> None:
-    """Write the first `count` lanes at `offset`, converted to the pointer's type."""
-    vector = vector.astype(pointer.dtype).astype(stored_dtype(pointer.dtype))
-    address, alignment = (pointer + offset).cast(vector.ir.type), pointer.dtype.itemsize
-
-    def whole() -> None:
+def store(pointer: Pointer, offset: Value | int, vector: Value, count: Count = None) -> None:
+    """Write the lanes within `count` at `offset`, converted to the pointer's type."""
+    vector, target = vector.astype(pointer.dtype).astype(stored_dtype(pointer.dtype)), pointer + offset
+    address, alignment = target.cast(vector.ir.type), pointer.dtype.itemsize
+    if count is None:
         builder().store(vector.ir, address, align=alignment)
+    elif isinstance(count, Value) and count.lanes:
+        call(f"llvm.masked.store.{vector.suffix}.p0", ir.VoidType(), vector.ir, address, _INT32(alignment), count.ir)
+    else:
+        for mask in whole_or_masked(count, vector.lanes):
+            store(target, 0, vector, mask)
 
-    def masked(mask: ir.Value) -> None:
-        name = f"llvm.masked.store.{vector.suffix}.p0"
-        call(name, ir.VoidType(), vector.ir, address, _INT32(alignment), mask)
 
-    _whole_or_masked(count, vector.lanes, whole, masked)
-
-
-@traced
-def load_as(like: Any, pointer: Any, offset: Any, count: Any) -> Any:
+def load_as(like: Pointer, pointer: Pointer, offset: Value | int, count: Count) -> Value:
     """Load and convert to a full vector of the type that `like` points to."""
-    return load(pointer, offset, count, width=lanes_of(like.dtype)).astype(like.dtype)
+    return load(pointer, offset, count, width=lanes(like)).astype(like.dtype)
 
 
-@traced
-def prefetch_to_write(pointer: Any, offset: Any) -> None:
+def prefetch_to_write(pointer: Pointer, offset: Value | int) -> None:
     prefetch(pointer, offset, write=True)
 
 
-@traced
-def prefetch(pointer: Any, offset: Any, write: bool = False, locality: int = 3) -> None:
+def prefetch(pointer: Pointer, offset: Value | int, write: bool = False, locality: int = 3) -> None:
     """Start fetching a cache line. Any address is safe."""
     address = (pointer + offset).cast(ir.IntType(8))
     call("llvm.prefetch.p0", ir.VoidType(), address, _INT32(int(write)), _INT32(locality), _INT32(1))
 
 
 def stack_array(dtype: np.dtype, size: int) -> Pointer:
-    space = allocate(ir.ArrayType(llvm_type(stored_dtype(dtype)), size))
+    element = llvm_type(stored_dtype(dtype))
+    space = allocate(ir.ArrayType(element, size))
     space.align = LINE_BYTES
-    return Pointer(builder().bitcast(space, llvm_type(stored_dtype(dtype)).as_pointer()), dtype)
+    return Pointer(builder().bitcast(space, element.as_pointer()), dtype)
 
 
-for _function in (where, maximum, minimum):
-    traced(_function)
-
-
-@traced
-def first_lanes(vector: Any, count: Any) -> Any:
-    """The vector with zeros from lane `count` on."""
-    return where(lane_numbers(vector.lanes) < minimum(count, vector.lanes), vector, 0)
+def first_lanes(vector: Value, count: Count) -> Value:
+    """The vector with zeros beyond `count`."""
+    if count is None:
+        return vector
+    is_mask = isinstance(count, Value) and count.lanes
+    return where(as_value(count) if is_mask else lane_numbers(vector.lanes) < minimum(count, vector.lanes), vector, 0)
 
 
 def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -122,13 +135,11 @@ def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return Value(builder().extract_element(vector.ir, _INT32(0)), vector.dtype)
 
 
-@traced
-def sum_lanes(vector: Any) -> Any:
+def sum_lanes(vector: Value) -> Value:
     return _fold(vector, lambda left, right: left + right)
 
 
-@traced
-def largest_lane(vector: Any) -> Any:
+def largest_lane(vector: Value) -> Value:
     return _fold(vector, maximum)
 
 

@@ -5,239 +5,121 @@ channels, each of the 16 points in the brackets is a matrix product. Patches go 
 in the cache.
 """
 
-import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .activations import FUSABLE, activate
 from .elementwise import Summed, converted
-from .panels import pack, packable
-from .runtime.launch import NumbaKernel
+from .panels import Matrix, packable
+from .runtime.arguments import Setting, setting
+from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES, lanes_of
 from .runtime.tape import empty, launch
-from .runtime.threads import share, thread_count
-from .runtime.tracing import Pointer, Value, builder, inlined, loop, traced, when
+from .runtime.threads import thread_count
+from .runtime.tracing import Pointer, Value, Variable, loop, quotient, share, when
 from .runtime.workspace import aligned_zeros
-from .tile import HEIGHTS, WIDEST, tile
-from .vectors import broadcast, lanes, load, shifted, stack_array, store
+from .tile import WIDEST, Tiles, tile_codes
+from .vectors import broadcast, lanes, minimum, stack_array, where
+from .winograd_transforms import transform_patch, transform_quarter, transform_taps, write_outputs, write_taps
 
-_B_T = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
-_G = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
-_A_T = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
 _BLOCK, _GRADIENT_BLOCK, _BLOCKS_IN_SPLIT, _MOST_SPLITS = 48, 128, 16, 16
 COST = 0.6  # as a share of the direct product's
-Grid = list[list[Value]]
 
 
-def _sandwich(matrix: np.ndarray, grid: Grid) -> Grid:
-    """matrix @ grid @ matrix.T. LLVM drops the factors of one, and the results that are not used."""
-
-    def combine(factors: np.ndarray, values: Sequence[Value]) -> Value:
-        return functools.reduce(operator.add, (v * float(f) for f, v in zip(factors, values, strict=True) if f))
-
-    half = [[combine(factors, column) for column in zip(*grid, strict=True)] for factors in matrix]
-    return [[combine(factors, row) for factors in matrix] for row in half]
-
-
-def _pixels(images: Any, place: Any, side: int) -> list[list[Pointer]]:
-    """A square of pixels. Those outside the image are all the one spare pixel."""
-    (base, spare, height, width, channels, top, left), (image, tile_row, tile_column) = images, place
-
-    y, x = 2 * tile_row - top, 2 * tile_column - left
-    corner = base + ((image * height + y) * width + x) * channels
-
-    def pixel(i: int, j: int) -> Pointer:
-        is_inside = ((y + i).view(np.uint64) < height) & ((x + j).view(np.uint64) < width)  # and not negative
-        inside = corner + i * (width * channels) + j * channels
-        return Pointer(builder().select(is_inside.ir, inside.ir, spare.ir), base.dtype)
-
-    return [[pixel(i, j) for j in range(side)] for i in range(side)]
-
-
-def _vectors(like: Pointer, channels: Value, run: Callable[[Value, Value | None], None]) -> None:
-    """Emit `run(channel, count)` for the whole vectors, and once more for any rest."""
-    size = lanes_of(like.dtype)
-    whole = channels >> (size.bit_length() - 1)
-    for index in loop(0, whole):
-        run(index * size, None)
-    with when(whole * size < channels):
-        run(whole * size, channels - whole * size)
-
-
-def _points(points: Any, row: Value, channel: Value) -> Iterator[Pointer]:
-    """The 16 places of one vector. Each point's matrix is stored as panels, each as wide as a tile."""
-    base, point_stride, panel_stride, row_stride = points
-    width = WIDEST * lanes_of(base.dtype)
-    first = base + (channel >> (width.bit_length() - 1)) * panel_stride + row * row_stride + (channel & (width - 1))
-    return (first + point * point_stride for point in range(16))
-
-
-def _transform(matrix: np.ndarray, images: Any, place: Any, points: Any, row: Value, only: int | None = None) -> None:
-    pixels = _pixels(images, place, matrix.shape[1])
-
-    def run(channel: Value, count: Value | None) -> None:
-        grid = _sandwich(matrix, [[load(pixel, channel, count) for pixel in line] for line in pixels])
-        values = [value for line in (grid if only is None else [grid[only]]) for value in line]
-        for target, value in zip(_points(points, row, channel), values, strict=False):
-            store(target, 0, value)
-
-    _vectors(images[0], images[4], run)
-
-
-@traced
-def _transform_patch(images: Any, place: Any, points: Any, row: Any) -> None:
-    _transform(_B_T, images, place, points, row)
-
-
-@traced
-def _transform_quarter(quarter: Any, x: Any, gradient: Any, place: Any, left: Any, right: Any, row: Any) -> None:
-    for only in range(4):
-        with when(quarter == only):
-            _transform(_B_T, x, place, left, row, only)
-            _transform(_A_T.T, gradient, place, right, row, only)
-
-
-def _read_points(points: Any, row: Value, channel: Value) -> Grid:
-    values = [load(point, 0) for point in _points(points, row, channel)]
-    return [values[first : first + 4] for first in range(0, 16, 4)]
-
-
-@traced
-def _write_outputs(points: Any, row: Any, images: Any, place: Any, finish: Any) -> None:
-    pixels, (bias, activation, slope) = _pixels(images, place, 2), finish
-
-    def run(channel: Value, count: Value | None) -> None:
-        for line, values in zip(pixels, _sandwich(_A_T, _read_points(points, row, channel)), strict=True):
-            for pixel, value in zip(line, values, strict=True):
-                value = activate(activation, value + load(bias, channel, count), broadcast(bias, slope))
-                store(pixel, channel, value, count)
-
-    _vectors(bias, images[4], run)
-
-
-@traced
-def _transform_taps(taps: Any, points: Any, row: Any, channel: Any) -> None:
-    square = lanes_of(taps.dtype) ** 2
-    grid = _sandwich(_G, [[load(taps, (3 * i + j) * square) for j in range(3)] for i in range(3)])
-    for target, value in zip(_points(points, row, channel), (v for line in grid for v in line), strict=True):
-        store(target, 0, value)
-
-
-@traced
-def _new_taps(like: Any) -> Any:
-    return stack_array(like.dtype, 9 * lanes_of(like.dtype) ** 2)
-
-
-@NumbaKernel
-def _transform_kernel(task: Any, weight: Any, inputs: int, outputs: int, points: Any) -> None:
-    size, taps = lanes(weight[0]), _new_taps(weight[0])
-    for first in range(*share(task, inputs, size), size):
-        last = min(inputs, first + size)
-        for channel in range(0, outputs, size):
-            for tap in range(9):
+@Kernel
+def _transform_kernel(task: Any, weight: Matrix, inputs: Value, outputs: Value, points: Any) -> None:
+    size = lanes(weight.base)
+    taps = stack_array(weight.base.dtype, 9 * size * size)
+    for first in loop(*share(task, inputs, size), size):
+        last = minimum(inputs, first + size)
+        for channel in loop(0, outputs, size):
+            for tap in loop(0, 9):
                 rows = tap * inputs + first, tap * inputs + last
-                pack(shifted(taps, tap * size * size), size, weight, channel, min(size, outputs - channel), *rows)
-            for row in range(first, last):
-                _transform_taps(shifted(taps, (row - first) * size), points, row, channel)
+                weight.pack(taps + tap * (size * size), size, channel, minimum(outputs - channel, size), *rows)
+            for row in loop(first, last):
+                transform_taps(taps + (row - first) * size, points, row, channel)
 
 
-@traced
-def _write_taps(points: Any, row: Any, out: Any, inputs: Any, outputs: Any) -> None:
-    def run(channel: Value, count: Value | None) -> None:
-        grid = _sandwich(_G.T, _read_points(points, row, channel))
-        for tap, value in enumerate(value for line in grid for value in line):
-            store(out, (tap * inputs + row) * outputs + channel, value, count)
-
-    _vectors(out, outputs, run)
+@Kernel
+def _transform_kernel_gradient(task: Any, points: Any, out: Pointer, inputs: Value, outputs: Value) -> None:
+    for row in loop(*share(task, inputs)):
+        write_taps(points, row, out, inputs, outputs)
 
 
-@NumbaKernel
-def _transform_kernel_gradient(task: Any, points: Any, out: Any, inputs: int, outputs: int) -> None:
-    for row in range(*share(task, inputs)):
-        _write_taps(points, row, out, inputs, outputs)
-
-
-@inlined
-def _multiply(count: int, left: Any, right: Any, out: Any, rows: int, columns: int, zeros: Any, adds: bool) -> None:
+def _multiply(
+    tiles: Tiles, count: int, left: Any, right: Any, out: Any, shape: Any, zeros: Pointer, adds: Value | None = None
+) -> None:
     """`count` points' products. `left` is its points, its rows' and steps' offsets, and its depth."""
-    points, left_rows, steps, depth = left
+    (points, left_rows, steps, depth), (rows, columns) = left, shape
     (base, point_stride, panel_stride, _), out_rows = out
     size = lanes(base)
-    for point in range(count):
-        for column in range(0, columns, WIDEST * size):
-            panel, vectors = column // (WIDEST * size), min(WIDEST, (columns - column + size - 1) // size)
-            source = shifted(right[0], point * right[1] + panel * right[2])
-            target = shifted(base, point * point_stride + panel * panel_stride)
-            for row in range(0, rows, HEIGHTS[vectors]):
-                operand = shifted(points[0], point * points[1]), shifted(left_rows, row), steps, depth
-                result, start = (target, shifted(out_rows, row), vectors * size), (target, 1) if adds else (zeros, 0)
-                tile(
-                    min(HEIGHTS[vectors], rows - row),
-                    vectors,
-                    operand,
-                    (source, right[3]),
-                    result,
-                    start,
-                    (source, steps),
-                )
+    for point in loop(0, count):
+        for column in loop(0, columns, WIDEST * size):
+            panel, vectors = column // (WIDEST * size), minimum((columns - column + size - 1) // size, WIDEST)
+            source = right[0] + (point * right[1] + panel * right[2])
+            target, tallest = base + (point * point_stride + panel * panel_stride), tiles.height(vectors)
+            start = (zeros, 0) if adds is None else where(adds, (target, 1), (zeros, 0))
+            for row in loop(0, rows, tallest):
+                operand = points[0] + point * points[1], left_rows + row, steps, depth
+                height, result = minimum(tallest, rows - row), (target, out_rows + row, vectors * size)
+                tiles.run(height, vectors, operand, (source, right[3]), result, start, (source, steps))
 
 
-@inlined
-def _part_of(points: Any, first: int) -> Any:
-    return shifted(points[0], first * points[1]), points[1], points[2], points[3]
+def _part_of(points: Any, first: Value) -> Any:
+    return points[0] + first * points[1], *points[1:]
 
 
-@inlined
-def _place(index: int, grid: Any) -> Any:
-    return index // (grid[0] * grid[1]), index // grid[1] % grid[0], index % grid[1]
+def _places(start: Value, count: Value, rows: Value, grid: Any) -> Iterator[tuple[Value, Any]]:
+    """Loop over `rows` rows and the places of `count` patches from `start` on. The last patch fills any further row."""
+    down, across, _ = grid
+    lines = quotient(start, across)
+    first_image = quotient(lines, down)
+    image, line, column = Variable(first_image), Variable(lines - first_image * down), Variable(start - lines * across)
+    for row in loop(0, rows):
+        yield row, (image.value, line.value, column.value)
+        column.value += row + 1 < count
+        with when(column.value == across):
+            column.value, line.value = 0, line.value + 1
+            image.value, line.value = where(line.value == down, (image.value + 1, 0), (image.value, line.value))
 
 
-@inlined
-def _next(place: Any, grid: Any) -> Any:
-    image, row, column = place
-    if column + 1 < grid[1]:
-        return image, row, column + 1
-    return (image, row + 1, 0) if row + 1 < grid[0] else (image + 1, 0, 0)
-
-
-@NumbaKernel
-def _convolve(task: Any, x: Any, y: Any, kernel: Any, scratch: Any, tables: Any, grid: Any, finish: Any) -> None:
-    rows, steps, out_rows, zeros = tables
-    for worker in range(*share(task, scratch[2])):
+@Kernel
+def _convolve(
+    task: Any, codes: Any, x: Any, y: Any, kernel: Any, scratch: Any, tables: Any, grid: Any, finish: Any
+) -> None:
+    (rows, steps, out_rows, zeros), (bias, activation, slope), tiles = tables, finish, Tiles(codes)
+    finish = bias, activation, broadcast(bias, slope[0])
+    for worker in loop(*share(task, scratch[2])):
         patches, products = _part_of(scratch[0], 16 * worker), _part_of(scratch[1], 16 * worker)
         first, last = share((worker, scratch[2]), grid[2])
-        for start in range(first, last, _BLOCK):
-            count = min(_BLOCK, last - start)
-            place = _place(start, grid)
-            for row in range(count + count % 2):  # a tile has an even number of rows
-                _transform_patch(x, place, patches, row)
-                place = _next(place, grid) if row + 1 < count else place
-            _multiply(16, (patches, rows, steps, x[4]), kernel, (products, out_rows), count, y[4], zeros, False)
-            place = _place(start, grid)
-            for row in range(count):
-                _write_outputs(products, row, y, place, finish)
-                place = _next(place, grid)
+        for start in loop(first, last, _BLOCK):
+            count = minimum(last - start, _BLOCK)
+            for row, place in _places(start, count, count + count % 2, grid):  # a tile has an even number of rows
+                transform_patch(x, place, patches, row)
+            _multiply(tiles, 16, (patches, rows, steps, x[4]), kernel, (products, out_rows), (count, y[4]), zeros)
+            for row, place in _places(start, count, count, grid):
+                write_outputs(products, row, y, place, finish)
 
 
-@NumbaKernel
-def _correlate(task: Any, x: Any, gradient: Any, sums: Any, splits: int, scratch: Any, tables: Any, grid: Any) -> None:
+@Kernel
+def _correlate(
+    task: Any, codes: Any, x: Any, gradient: Any, sums: Any, splits: Value, scratch: Any, tables: Any, grid: Any
+) -> None:
     """Each item is a quarter of the points for a share of the patches."""
-    rows, steps, out_rows, zeros = tables
-    for worker in range(*share(task, scratch[2])):
+    (rows, steps, out_rows, zeros), tiles = tables, Tiles(codes)
+    for worker in loop(*share(task, scratch[2])):
         patches, outputs = _part_of(scratch[0], 4 * worker), _part_of(scratch[1], 4 * worker)
-        for item in range(*share((worker, scratch[2]), 4 * splits)):
+        for item in loop(*share((worker, scratch[2]), 4 * splits)):
             first, last = share((item // 4, splits), grid[2])
-            for start in range(first, last, _GRADIENT_BLOCK):
-                count = min(_GRADIENT_BLOCK, last - start)
-                place = _place(start, grid)
-                for row in range(count):
-                    _transform_quarter(item % 4, x, gradient, place, patches, outputs, row)
-                    place = _next(place, grid)
-                target = _part_of(sums, 4 * item), out_rows
-                _multiply(4, (patches, rows, steps, count), outputs, target, x[4], gradient[4], zeros, start > first)
+            for start in loop(first, last, _GRADIENT_BLOCK):
+                count = minimum(last - start, _GRADIENT_BLOCK)
+                for quarter in range(4):
+                    with when(item % 4 == quarter):
+                        for row, place in _places(start, count, count, grid):
+                            transform_quarter(quarter, x, gradient, place, patches, outputs, row)
+                left, target = (patches, rows, steps, count), (_part_of(sums, 4 * item), out_rows)
+                _multiply(tiles, 4, left, outputs, target, (x[4], gradient[4]), zeros, start > first)
 
 
 def pays(shape: tuple[int, ...], in_channels: int) -> bool:
@@ -278,7 +160,7 @@ def convolve(
     out: np.ndarray,
     bias: np.ndarray | None = None,
     activation: Any = None,
-    slope: float = 0.0,
+    slope: Setting = 0.0,
 ) -> np.ndarray:
     """For contiguous images with `before` zeros above and to the left, and as many as needed after."""
     (inputs, outputs), grid, dtype = weight.shape[2:], _grid(out), x.dtype
@@ -287,9 +169,9 @@ def convolve(
     patches, products = (_new_points(16 * workers, _BLOCK, channels, dtype) for channels in (inputs, outputs))
     zeros = aligned_zeros((outputs + WIDEST * lanes_of(dtype),), dtype)
     tables = *_offsets(patches, _BLOCK, inputs), _offsets(products, _BLOCK, outputs)[0], zeros
-    finish = zeros if bias is None else bias, FUSABLE.index(activation), slope
+    finish = zeros if bias is None else bias, activation, setting(slope)
     arguments = _images(x, before), _images(out), kernel, (patches, products, workers), tables, grid, finish
-    launch(_convolve, *arguments, work=grid[2] * weight.size // lanes_of(dtype))
+    launch(_convolve, tile_codes(dtype, outputs), *arguments, work=grid[2] * weight.size // lanes_of(dtype))
     return out
 
 
@@ -301,6 +183,6 @@ def weight_gradient(x: np.ndarray, gradient: np.ndarray, before: Sequence[int], 
     steps, rows = _offsets(patches, _GRADIENT_BLOCK, inputs)
     tables = rows, steps, _offsets(sums, inputs, outputs)[0], aligned_zeros((WIDEST * lanes_of(dtype),), dtype)
     arguments = _images(x, before), _images(gradient), sums, splits, (patches, transformed, workers), tables, grid
-    launch(_correlate, *arguments, work=grid[2] * out.size // lanes_of(dtype))
+    launch(_correlate, tile_codes(dtype, outputs, inputs), *arguments, work=grid[2] * out.size // lanes_of(dtype))
     total = converted(Summed(sums[0].reshape(splits, 16, -1)), dtype) if splits > 1 else sums[0]
     launch(_transform_kernel_gradient, (total, *sums[1:]), out, inputs, outputs, work=out.size // 2)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .cache import Code
+
 
 class Number(enum.Enum):
     INTEGER = "int64"
@@ -41,7 +43,7 @@ class Fixed:
         return isinstance(other, Fixed) and self.value == other.value and repr(self.value) == repr(other.value)
 
 
-def pack(arguments: tuple[Any, ...], words: list[int], arrays: dict[int, np.ndarray]) -> tuple[Any, ...]:
+def pack(arguments: tuple[Any, ...], words: list[int | Code], arrays: dict[int, np.ndarray]) -> tuple[Any, ...]:
     """Append the arguments' words, note which word points to which array, and return the signature."""
     signature: list[Any] = []
     for argument in arguments:
@@ -54,6 +56,9 @@ def pack(arguments: tuple[Any, ...], words: list[int], arrays: dict[int, np.ndar
             signature.append(INTEGER)
         elif isinstance(argument, tuple):
             signature.append(pack(argument, words, arrays))
+        elif isinstance(argument, Code):
+            words.append(argument.address or argument)
+            signature.append(INTEGER)
         elif isinstance(argument, (float, np.floating)):
             words += _WORD.unpack(_DOUBLE.pack(argument))
             signature.append(FLOAT)

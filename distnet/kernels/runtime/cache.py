@@ -1,17 +1,15 @@
 """Compiled kernels on disk, safe when many ranks on different processors start at once.
 
-Numba's own cache updates its index without a lock, misses changes in other files and raises where
-no folder is writable. Here a file's name is a hash of all that its code depends on.
+A file's name is a digest of all that its code depends on, and its last bytes are a digest of its content.
 """
 
 import contextlib
 import fcntl
 import hashlib
 import os
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,74 +18,99 @@ import llvmlite.binding as llvm
 from . import processor
 from .identity import digest_of
 
-_LOCK_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS, _NAP_SECONDS = 10, 0.002
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.target_machine())
 _addresses: dict[str, int] = {}
-_loading = threading.RLock()
+_loading = threading.Lock()
+# A forked child must not find LLVM in the middle of another thread's work.
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 # A thread that may be compiling is slow for a reason; the stall watch reads this.
 compiling = threading.Event()
 
 
 def folder() -> Path:
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("DISTNET_CACHE") or Path(user_cache, "distnet"))
+    return Path(os.environ.get("DISTNET_CACHE") or Path(user_cache, "distnet")).expanduser()
 
 
-def address_of(function: Callable[..., None], signature: tuple[Any, ...]) -> int:
-    """The machine code of `function` for these argument types, compiled if need be."""
-    symbol = f"{function.__name__.strip('_<>')}_{digest_of(function, signature)}"
+class Code:
+    """The machine code of a kernel's function for one signature. It has an address once `load` has seen it."""
+
+    def __init__(self, function: Callable[..., None], signature: tuple[Any, ...]) -> None:
+        self.function, self.signature, self.address = function, signature, 0
+        self.symbol = f"{function.__name__.strip('_<>')}_{digest_of(function, signature)}"
+
+
+def load(codes: Iterable[Code]) -> None:
+    """Give each an address. Ranks that need the same kernels compile different ones, and read each other's."""
+    if not (wanted := [code for code in codes if not code.address]):
+        return
     with _loading:
-        if symbol not in _addresses:
-            path = folder() / f"{symbol}.o"
-            code = _read(path) or _build(path, function, signature)
-            _engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            _engine.finalize_object()
-            _addresses[symbol] = _engine.get_function_address(symbol)
-        return _addresses[symbol]
+        waiting = {code.symbol: code for code in wanted if code.symbol not in _addresses}
+        if missing := [code for code in waiting.values() if not _link_from_disk(code)]:
+            compiling.set()
+            try:
+                _compile_in_turns(missing)
+            finally:
+                compiling.clear()
+    for code in wanted:
+        code.address = _addresses[code.symbol]
 
 
-def _read(path: Path) -> bytes | None:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    code, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
+def _compile_in_turns(codes: list[Code]) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while codes:
+        left = [code for code in codes if not _obtain(code, is_patient=time.monotonic() < deadline)]
+        if len(left) < len(codes):
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+        else:
+            time.sleep(_NAP_SECONDS)
+        codes = left
 
 
-def _build(path: Path, function: Callable[..., None], signature: tuple[Any, ...]) -> bytes:
-    compiling.set()
-    try:
-        with _turn_to_compile(path):
-            if code := _read(path):
-                return code
-            if hasattr(function, "numba"):
-                from .numba_compiler import compile_kernel
-            else:
-                from .compiler import compile_kernel
-
-            code = compile_kernel(function, signature, path.stem)
-            with contextlib.suppress(OSError):  # a read-only or full cache only costs time
-                with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                    file.write(code + hashlib.sha256(code).digest())
-                os.replace(file.name, path)
-            return code
-    finally:
-        compiling.clear()
-
-
-@contextlib.contextmanager
-def _turn_to_compile(path: Path) -> Iterator[None]:
-    """Let one process compile while the rest wait. The lock saves work; nothing relies on it."""
+def _obtain(code: Code, is_patient: bool) -> bool:
+    """Compile and link, unless another process is at it. The lock saves work; nothing relies on it."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = stack.enter_context(open(path.parent / "lock", "a"))
-            deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-            while time.monotonic() < deadline and not path.exists():
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.02)
-        yield
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context(open(folder() / "lock", "a"))
+            try:  # one byte of one file stands for each kernel
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(code.symbol[-7:], 16))
+            except BlockingIOError:
+                if is_patient:
+                    return _link_from_disk(code)
+        if not _link_from_disk(code):
+            from .compiler import compile_kernel
+
+            content = compile_kernel(code.function, code.signature, code.symbol)
+            _write(code, content)
+            _link(code, content)
+    return True
+
+
+def _link(code: Code, content: bytes) -> None:
+    _engine.add_object_file(llvm.ObjectFileRef.from_data(content))
+    _engine.finalize_object()
+    _addresses[code.symbol] = _engine.get_function_address(code.symbol)
+
+
+def _link_from_disk(code: Code) -> bool:
+    try:
+        stored = (folder() / f"{code.symbol}.o").read_bytes()
+    except OSError:
+        return False
+    content, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+    if is_whole := hashlib.sha256(content).digest() == digest:
+        _link(code, content)
+    return is_whole
+
+
+def _write(code: Code, content: bytes) -> None:
+    unfinished = folder() / f"{code.symbol}.{os.urandom(8).hex()}"
+    with contextlib.suppress(OSError):  # a read-only or full cache only costs time
+        try:
+            unfinished.write_bytes(content + hashlib.sha256(content).digest())
+            unfinished.replace(unfinished.with_suffix(".o"))
+        finally:
+            unfinished.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from . import processor
 from .arguments import FLOAT, INTEGER, Fixed
-from .tracing import INDEX, Pointer, Value, builder, emitting, llvm_type, tuple_like
+from .tracing import ENTRY, INDEX, Pointer, Value, builder, emitting, tuple_like
 
 _machine = functools.cache(processor.target_machine)
 
@@ -33,9 +33,9 @@ def _read_arguments(record: Pointer, signature: tuple[Any, ...]) -> Any:
 
 
 def _trace(function: Callable[..., None], signature: tuple[Any, ...], symbol: str) -> ir.Module:
-    module, word = ir.Module(), llvm_type(INDEX)
+    module = ir.Module()
     module.triple, module.data_layout = processor.TRIPLE, str(_machine().target_data)
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [word.as_pointer(), word, word]), symbol)
+    entry = ir.Function(module, ENTRY, symbol)
     entry.attributes.add("nounwind")
     record, *task = entry.args
     with emitting(ir.IRBuilder(entry.append_basic_block())):

@@ -1,4 +1,4 @@
-"""The processor that kernels are compiled for. Numba's variables can name a narrower one."""
+"""The processor that kernels are compiled for. DISTNET_CPU_NAME and DISTNET_CPU_FEATURES can name another."""
 
 import os
 
@@ -10,9 +10,9 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 TRIPLE: str = llvm.get_process_triple()
-NAME: str = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+NAME: str = os.environ.get("DISTNET_CPU_NAME") or llvm.get_host_cpu_name()
 FEATURES: str = os.environ.get(
-    "NUMBA_CPU_FEATURES", "" if NAME == "generic" else llvm.get_host_cpu_features().flatten()
+    "DISTNET_CPU_FEATURES", "" if NAME == "generic" else llvm.get_host_cpu_features().flatten()
 )
 IS_X86 = TRIPLE.startswith("x86_64")
 

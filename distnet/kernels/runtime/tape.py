@@ -4,54 +4,118 @@ Layers are ordinary Python that calls kernels. The first step of each batch size
 tape listens; later steps replay the tape, natively except for what was passed to `host`.
 """
 
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from . import threads
-from .launch import Kernel
+from .cache import Code
+from .launch import NEXT, Kernel, linked, on_this_thread
+from .repetition import OWN_ADDRESS, Repetition, advance
 from .workspace import Workspace, aligned_empty
 
 # Vector operations that repay handing out a part, also where its data must move between two caches.
 _WORK_PER_THREAD = 16_000
 
 
+class _Span(NamedTuple):
+    """Records that follow each other on a tape."""
+
+    start: int
+    stop: int
+    is_parallel: bool
+
+
+class _HostLoop(NamedTuple):
+    repetition: Repetition
+    body: list[_Entry]
+    advance: _Span
+
+
+type _Entry = _Span | _HostLoop | Callable[[], object]
+
+
 class Tape:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._steps: list[Callable[[], object]] = []
-        self._records: list[bytes] = []
-        self._parallel = False
         self._kept: list[np.ndarray] = []
+        # The recording in progress.
+        self._words: list[int | Code] = []
+        self._entries: list[_Entry] = []
+        self._own_addresses: list[int] = []
+        self._repetitions: list[Repetition] = []
 
     @contextmanager
     def recording(self, run: bool = True) -> Iterator[None]:
-        """Listen to the kernels launched inside. With `run=False` they wait for `replay`."""
-        with _directed(self, self._workspace, run):
-            yield
-        self._close_program()
+        """Listen to the kernels launched inside. With `run=False` they wait for `replay`, and compile at the end."""
+        try:
+            with _directed(self, self._workspace, run):
+                yield
+            words = np.frombuffer(linked(self._words), np.int64).copy()
+            words[self._own_addresses] += words.ctypes.data
+            self._steps += [_step(entry, words) for entry in self._entries]
+        finally:
+            self._words, self._entries, self._own_addresses = [], [], []
 
     def replay(self) -> None:
         for step in self._steps:
             step()
 
-    def _add_record(self, record: bytes, arrays: list[np.ndarray], parallel: bool) -> None:
-        self._records.append(record)
-        self._parallel |= parallel
-        self._kept += [array for array in arrays if not self._workspace.holds(array)]
+    def _write(self, words: list[int | Code], arrays: dict[int, np.ndarray], is_parallel: bool) -> _Span:
+        start = len(self._words)
+        self._words += words
+        self._kept += [array for array in arrays.values() if not self._workspace.holds(array)]
+        for repetition in self._repetitions:
+            for place, array in arrays.items():
+                repetition.note(start + place, array)
+        return _Span(start, len(self._words), is_parallel)
 
-    def _add_call(self, function: Callable[[], object]) -> None:
-        self._close_program()
-        self._steps.append(function)
+    def _add(self, entry: _Entry) -> None:
+        last = self._entries[-1] if self._entries else None
+        if isinstance(entry, _Span) and isinstance(last, _Span) and last.stop == entry.start:
+            self._entries[-1] = _Span(last.start, entry.stop, last.is_parallel or entry.is_parallel)
+        else:
+            self._entries.append(entry)
 
-    def _close_program(self) -> None:
-        if self._records:
-            self._steps.append(threads.program(self._records, self._parallel))
-        self._records, self._parallel = [], False
+    def _repeat(self, repetition: Repetition) -> Iterator[Repetition]:
+        # Later turns read again what the body has let go of, so its scratch must not take that place.
+        leases = self._workspace.leases()
+        outer, self._entries = self._entries, []
+        self._repetitions.append(repetition)
+        try:
+            yield repetition
+        finally:
+            self._repetitions.pop()
+            body, self._entries = self._entries, outer
+        leases.clear()
+        if not body or not repetition.count:
+            return
+        native = body[0] if len(body) == 1 and isinstance(body[0], _Span) else None
+        end = self._write_advance(repetition, native)
+        self._add(_HostLoop(repetition, body, end) if native is None else native._replace(stop=end.stop))
+
+    def _write_advance(self, repetition: Repetition, native_body: _Span | None) -> _Span:
+        here = len(self._words)
+        moves = np.array([(place - here, stride) for place, stride in repetition.moves], np.int64)
+        arguments = 8 * here, repetition.index, repetition.count, (moves, len(moves)), 0, 0
+        words, arrays = advance.record(arguments, 1)
+        words[-2:] = native_body.start - here if native_body else words[NEXT], words[NEXT]
+        self._own_addresses.append(here + OWN_ADDRESS)
+        return self._write(words, arrays, False)
+
+
+def _step(entry: _Entry, words: np.ndarray) -> Callable[[], object]:
+    if isinstance(entry, _Span):
+        return threads.program(words[entry.start : entry.stop], entry.is_parallel)
+    if isinstance(entry, _HostLoop):
+        return entry.repetition.on_host([_step(each, words) for each in entry.body], _step(entry.advance, words))
+    return entry
 
 
 class _Current(threading.local):
@@ -80,19 +144,39 @@ def unrecorded(workspace: Workspace | None = None) -> Any:
 
 def launch(kernel: Kernel, *arguments: Any, work: int = 0) -> None:
     """Run a kernel. `work`, a rough count of vector operations, sets how many threads it gets."""
-    arrays: list[np.ndarray] = []
     parts = max(1, work // _WORK_PER_THREAD)
-    record = kernel.record(arguments, parts, arrays)
-    if _current.run:
-        threads.program([record], parts > 1)()
-    if _current.tape:
-        _current.tape._add_record(record, arrays, parts > 1)
+    words, arrays = kernel.record(arguments, parts)
+    if _current.run and parts > 1:
+        threads.program(np.frombuffer(linked(words), np.int64), True)()
+    elif _current.run:
+        on_this_thread(linked(words))()
+    if tape := _current.tape:
+        tape._add(tape._write(words, arrays, parts > 1))
+
+
+def is_shared_out(work: int) -> bool:
+    """Whether `launch` may give this much work to several threads."""
+    return work >= 2 * _WORK_PER_THREAD
+
+
+@contextmanager
+def repeated(count: int, moving: Sequence[tuple[np.ndarray, int]] = ()) -> Iterator[Repetition]:
+    """Record a block once, to run `count` times. It may hold host calls and other such blocks.
+
+    `moving` pairs views for the first turn with strides in bytes. Each kernel argument that lies within the
+    byte bounds of such a view moves on by its stride each turn.
+    """
+    if _current.tape is None or _current.run:
+        raise RuntimeError("repeated() works only inside Tape.recording(run=False)")
+    if operator.index(count) < 0:
+        raise ValueError(f"a block cannot run {count} times")
+    yield from _current.tape._repeat(Repetition(count, moving))
 
 
 def host(function: Callable[[], object]) -> None:
     """Call Python at this point of every replay. It must write its results in place."""
     if _current.tape:
-        _current.tape._add_call(function)
+        _current.tape._add(function)
     if _current.run:
         with unrecorded():
             function()

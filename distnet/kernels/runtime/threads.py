@@ -1,18 +1,19 @@
 """Run a series of kernel records natively, each spread over a team of threads.
 
 The caller offers each worker one part, does its own, then takes back every part that no worker has
-begun. So a worker that is asleep, descheduled or lost in a fork delays nothing.
+begun. So a worker that is asleep or descheduled delays nothing.
 """
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .atomics import address_of, call_kernel, claim, pause, read_shared, write_shared, yield_core
-from .launch import HEADER_WORDS, NumbaKernel
-from .tracing import inlined
+from .atomics import claim, read_shared, relax, write_shared
+from .launch import ADDRESS, HEADER_WORDS, NEXT, PARTS, Kernel
+from .tracing import INDEX, Pointer, Value, Variable, call_entry, loop, minimum, repeat_while, when, where
 from .workspace import aligned_zeros
 
 MOST_THREADS = 256
@@ -23,61 +24,52 @@ _IDLE, _OFFERED, _TAKEN = 0, 1, 2
 _SPINS_BEFORE_YIELD, _SPINS_BEFORE_SLEEP = 2000, 6000
 
 
-@inlined
-def share(task: Any, count: int, multiple: int = 1) -> tuple[int, int]:
-    """This task's range of `count` items, cut at a multiple of `multiple`."""
-    part, parts = task
-    groups = (count + multiple - 1) // multiple
-    return groups * part // parts * multiple, min(count, groups * (part + 1) // parts * multiple)
+def _take(team: Pointer, part: Value) -> Value:
+    """Do the part if it is on offer, and say whether it was."""
+    slot, is_taken = team + part * _SLOT, Variable(False)
+    with when(read_shared(slot, _STATE) == _OFFERED), when(claim(slot, _STATE, _OFFERED, _TAKEN)):
+        record = Pointer.at(slot[_RECORD], INDEX)
+        call_entry(record[ADDRESS], record + HEADER_WORDS, part, slot[_PARTS])
+        write_shared(slot, _STATE, _IDLE)
+        is_taken.value = True
+    return is_taken.value
 
 
-@inlined
-def relax(spins: int, spins_before_yield: int) -> None:
-    if spins < spins_before_yield:
-        pause()
-    else:
-        yield_core()
+def _await(slot: Pointer) -> None:
+    spins = Variable(0)
+    for _ in repeat_while(lambda: read_shared(slot, _STATE) != _IDLE):
+        relax(spins.value, _SPINS_BEFORE_YIELD)
+        spins.value += 1
 
 
-@inlined
-def _take(team: Any, part: int) -> bool:
-    slot = part * _SLOT
-    if read_shared(team, slot + _STATE) != _OFFERED or not claim(team, slot + _STATE, _OFFERED, _TAKEN):
-        return False
-    call_kernel(team[slot + _RECORD], HEADER_WORDS, part, team[slot + _PARTS])
-    write_shared(team, slot + _STATE, _IDLE)
-    return True
-
-
-@NumbaKernel
-def _run(_task: Any, records: Any, length: int, team: Any) -> None:
-    leads = claim(team, _IN_USE, 0, 1)  # another Python thread may have the team
-    at = 0
-    while at < length:
-        record = address_of(records, at)
-        parts = min(records[at + 1], team[_COUNT]) if leads else 1
-        for part in range(1, parts):
-            team[part * _SLOT + _RECORD], team[part * _SLOT + _PARTS] = record, parts
-            write_shared(team, part * _SLOT + _STATE, _OFFERED)
-        call_kernel(record, HEADER_WORDS, 0, parts)
-        for part in range(1, parts):
+@Kernel
+def _run(_task: Any, records: Pointer, length: Value, team: Pointer) -> None:
+    leads, at = claim(team, _IN_USE, 0, 1), Variable(0)  # another Python thread may have the team
+    for _ in repeat_while(lambda: at.value < length):
+        record = records + at.value
+        parts = where(leads, minimum(record[PARTS], team[_COUNT]), 1)
+        for part in loop(1, parts):
+            slot = team + part * _SLOT
+            slot[_RECORD], slot[_PARTS] = record.address, parts
+            write_shared(slot, _STATE, _OFFERED)
+        call_entry(record[ADDRESS], record + HEADER_WORDS, 0, parts)
+        for part in loop(1, parts):
             _take(team, part)
-        for part in range(1, parts):
-            spins = 0
-            while read_shared(team, part * _SLOT + _STATE) != _IDLE:
-                relax(spins, _SPINS_BEFORE_YIELD)
-                spins += 1
-        at += records[at + 2]
-    if leads:
+        for part in loop(1, parts):
+            _await(team + part * _SLOT)
+        at.value += record[NEXT]  # read last, since the end of a repeated body sets its own
+    with when(leads):
         write_shared(team, _IN_USE, 0)
 
 
-@NumbaKernel
-def _serve(_task: Any, team: Any, part: int) -> None:
-    spins = 0
-    while spins < _SPINS_BEFORE_SLEEP:
-        relax(spins, _SPINS_BEFORE_YIELD)
-        spins = 0 if _take(team, part) or (spins >= _SPINS_BEFORE_YIELD and team[_IN_USE]) else spins + 1
+@Kernel
+def _serve(_task: Any, team: Pointer, part: Value) -> None:
+    spins = Variable(0)
+    for _ in repeat_while(lambda: spins.value < _SPINS_BEFORE_SLEEP):
+        relax(spins.value, _SPINS_BEFORE_YIELD)
+        spins.value = where(_take(team, part), 0, spins.value + 1)
+        with when(spins.value > _SPINS_BEFORE_YIELD), when(read_shared(team, _IN_USE) != 0):
+            spins.value = 0
 
 
 class _Team:
@@ -97,6 +89,11 @@ class _Team:
         for alarm in self._alarms[:workers]:
             alarm.set()
 
+    def forget_workers(self) -> None:
+        """A forked child has none of its parent's threads, and none of their work in progress."""
+        self.words[_IN_USE] = self.words[_SLOT:] = 0
+        self.needs_waking, self._alarms = bool(self.words[_COUNT] > 1), []
+
     def _work(self, serve: Callable[[], None], alarm: threading.Event) -> None:
         while alarm.wait():
             serve()
@@ -105,6 +102,7 @@ class _Team:
 
 
 _team = _Team()
+os.register_at_fork(after_in_child=_team.forget_workers)
 
 
 def thread_count() -> int:
@@ -116,9 +114,8 @@ def set_thread_count(count: int) -> None:
     _team.needs_waking = count > 1
 
 
-def program(records: list[bytes], parallel: bool) -> Callable[[], None]:
-    """A function that runs the records in order, in one native call."""
-    words = np.frombuffer(b"".join(records), np.int64)
+def program(words: np.ndarray, parallel: bool) -> Callable[[], None]:
+    """A function that runs the records in `words` in order, in one native call."""
     run = _run.bind(words, len(words), _team.words)
 
     def run_with_team() -> None:

@@ -41,6 +41,7 @@ __all__ = [
     "call",
     "constant",
     "emitting",
+    "invoke",
     "libm",
     "llvm_type",
     "loop",
@@ -57,18 +58,8 @@ __all__ = [
     "where",
 ]
 
-TRACED: list[Callable[..., Any]] = []
-INLINED: list[Callable[..., Any]] = []
-
-
-def traced[Function: Callable[..., Any]](function: Function) -> Function:
-    TRACED.append(function)
-    return function
-
-
-def inlined[Function: Callable[..., Any]](function: Function) -> Function:
-    INLINED.append(function)
-    return function
+_WORD = llvm_type(INDEX)
+ENTRY = ir.FunctionType(ir.VoidType(), [_WORD.as_pointer(), _WORD, _WORD])  # arguments, part, parts
 
 
 class Variable:
@@ -189,11 +180,25 @@ def outline(function: Callable[..., None], *arguments: Any) -> None:
     builder().call(callees[key], [x.ir for x in passed])
 
 
-def _leaves(item: Any) -> Iterator[Value | Pointer]:
+def invoke(address: Value, *arguments: Any) -> None:
+    """Call another kernel's `code`, which all its callers share. Leave out the arguments that it has compiled in."""
+    words = [x.address if isinstance(x, Pointer) else as_value(x).view(INDEX) for x in _leaves(arguments, int)]
+    record = Pointer(builder().bitcast(allocate(ir.ArrayType(_WORD, len(words))), _WORD.as_pointer()), INDEX)
+    for place, word in enumerate(words):
+        record[place] = word
+    call_entry(address, record, 0, 1)
+
+
+def call_entry(address: Value, arguments: Pointer, part: Value | int, parts: Value | int) -> None:
+    function = builder().inttoptr(address.ir, ENTRY.as_pointer())
+    builder().call(function, [arguments.ir, as_value(part).ir, as_value(parts).ir])
+
+
+def _leaves(item: Any, *also: type) -> Iterator[Any]:
     if isinstance(item, tuple):
         for member in item:
-            yield from _leaves(member)
-    elif isinstance(item, Value | Pointer):
+            yield from _leaves(member, *also)
+    elif isinstance(item, (Value, Pointer, *also)):
         yield item
 
 

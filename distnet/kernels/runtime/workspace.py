@@ -52,5 +52,9 @@ class Workspace:
         leases[key] = weakref.ref(lease, give_back)
         return np.ndarray(shape, dtype, lease)
 
+    def leases(self) -> list[np.ndarray | None]:
+        """Whoever keeps this list keeps every block that is now in use from being handed out again."""
+        return [lease() for lease in self._leases.copy().values()]
+
     def holds(self, array: np.ndarray) -> bool:
         return id(array.base) in self._leases
