@@ -1,20 +1,18 @@
 """The ranks that work together. This class is one process; `MpiCommunicator` makes it many."""
 
 import os
-import socket
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ..core.arguments import real_number, whole_number
-from ..core.errors import MismatchError, RankError
-
-Result = TypeVar("Result")
-Error = TypeVar("Error", bound=BaseException)
+from ..core.errors import MismatchError
+from .failures import Report
+from .forks import ending_children
 
 
 def default_stall_timeout() -> float:
@@ -24,7 +22,7 @@ def default_stall_timeout() -> float:
     raise ValueError(f"DISTNET_STALL_TIMEOUT must be a number of seconds above 0, not {text!r}")
 
 
-def on_every_rank(error: Error) -> Error:
+def on_every_rank[Error: BaseException](error: Error) -> Error:
     """Mark an error that all ranks raise at the same point, so that they are still in step."""
     vars(error)["_on_every_rank"] = True
     return error
@@ -151,12 +149,12 @@ class Communicator:
         return lambda: True
 
     @property
-    def node(self) -> "Communicator":
+    def node(self) -> Communicator:
         """The ranks that share this one's memory."""
         return self
 
     @property
-    def across_nodes(self) -> "Communicator":
+    def across_nodes(self) -> Communicator:
         """The ranks that have this one's place on their nodes."""
         return self
 
@@ -166,7 +164,7 @@ class Communicator:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """A block of local work. If it fails on one rank, all raise."""
+        """A block of local work. If it fails on one rank, all raise that error."""
         error = None
         try:
             yield
@@ -176,10 +174,13 @@ class Communicator:
             error = caught
         self.sum_in_place(failures := np.array([error is not None], np.int64))
         if failures[0]:
-            reports = self.all_gather(error and self._report(error))
-            raise on_every_rank(error or _from_report(next(filter(None, reports))))
+            report = next(filter(None, self.all_gather(None if error is None else Report(error, self.rank))))
+            if error is not None and report.is_like(error):
+                raise on_every_rank(error)
+            # Errors of different kinds would send the ranks into different `except` clauses.
+            raise on_every_rank(report.rebuilt()) from error
 
-    def together(self, work: Callable[[], Result]) -> Result:
+    def together[Result](self, work: Callable[[], Result]) -> Result:
         """`work()`, inside `failing_together`."""
         if self.size == 1:
             return work()
@@ -195,29 +196,25 @@ class Communicator:
         finally:
             self.activity.is_patient = False
 
-    def run_alone(self, work: Callable[[], Result], patiently: bool = True) -> Result:
+    def run_alone[Result](self, work: Callable[[], Result], patiently: bool = True) -> Result:
         """Run code that must not wait for other ranks. If `patiently`, they wait however long it takes."""
         was_alone, Communicator.in_callback = Communicator.in_callback, True
         self.activity.is_excused = patiently
         try:
-            return work()
+            with ending_children():
+                return work()
         finally:
             Communicator.in_callback, self.activity.is_excused = was_alone, False
 
-    def on_first_rank(self, work: Callable[[], Result], patiently: bool = False) -> Result:
-        """Run `work` on rank 0 alone. Every rank gets its result, or raises."""
+    def on_first_rank[Result](self, work: Callable[[], Result], patiently: bool = False) -> Result:
+        """Run `work` on rank 0 alone. Every rank gets its result, or raises its error."""
         result, error = _attempt(lambda: self.run_alone(work, patiently)) if self.rank == 0 else (None, None)
         with self.waiting_patiently(patiently):
-            result, report = self.share((result, error and self.size > 1 and self._report(error)))
-        if error or report:
-            raise on_every_rank(error or _from_report(report))
+            is_reported = error is not None and self.size > 1
+            result, report = self.share((result, Report(error, self.rank) if is_reported else None))
+        if error is not None or report:
+            raise on_every_rank(report.rebuilt() if error is None else error)
         return result
-
-    def _report(self, error: Exception) -> tuple[Any, str]:
-        kind = next(
-            kind for kind in type(error).__mro__ if kind.__module__.partition(".")[0] in ("builtins", "distnet")
-        )
-        return kind, f"rank {self.rank} on {socket.gethostname()} failed:\n{''.join(traceback.format_exception(error))}"
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
@@ -225,16 +222,6 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
         return work(), None
     except Exception as error:
         return None, error
-
-
-def _from_report(report: tuple[Any, str]) -> Exception:
-    """An error that the same `except` clause catches as on the rank that failed, where that can be."""
-    kind, text = report
-    with suppress(TypeError):
-        return type("RankError", (RankError, kind), {"__module__": RankError.__module__})(text)
-    with suppress(TypeError):
-        return kind(text)
-    return RankError(text)
 
 
 SINGLE = Communicator()
