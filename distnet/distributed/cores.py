@@ -8,8 +8,7 @@ from pathlib import Path
 
 from ..kernels.runtime.threads import set_thread_count
 
-_THREAD_VARIABLES = ("DISTNET_THREADS", "OMP_NUM_THREADS")
-_BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def _read(path: str) -> str:
@@ -47,12 +46,25 @@ def fair_share(own: set[str], ranks_on_node: Sequence[set[str]]) -> float:
     return min(sum(1 / users[core] for core in own), quota() / len(ranks_on_node)) + 1e-9
 
 
-def use_cores(share: float, limit_blas: bool) -> None:
+def _count_in(variable: str) -> int | None:
+    first = os.environ.get(variable, "").partition(",")[0].strip()  # OpenMP takes a list, for nested teams
+    return int(first) if first.isdecimal() and int(first) else None
+
+
+def _open_mp_limit(share: float, ranks_on_node: int) -> float:
+    """`OMP_NUM_THREADS` only ever lowers a rank's share, since schedulers set it without regard to the ranks."""
+    asked = _count_in("OMP_NUM_THREADS") or math.inf
+    own_processors = share * len(allowed_processors()) / len(allowed_cores())
+    # PBS gives the cores of a whole chunk, which may be fewer than those that its ranks can reach.
+    return asked / ranks_on_node if "PBS_JOBID" in os.environ and asked > own_processors else asked
+
+
+def use_cores(share: float, ranks_on_node: int, limit_blas: bool) -> None:
     """Size distnet's threads to `share` cores, and BLAS's, which users' layers may call."""
-    asked = next((value for name in _THREAD_VARIABLES if (value := os.environ.get(name, "")).isdigit()), None)
-    count = max(1, min(int(asked), len(allowed_processors())) if asked else int(share))
+    limit, asked = _open_mp_limit(share, ranks_on_node), _count_in("DISTNET_THREADS")
+    count = min(asked, len(allowed_processors())) if asked else max(1, int(min(share, limit)))
     set_thread_count(count)
     if limit_blas and not any(name in os.environ for name in _BLAS_VARIABLES):
         import threadpoolctl
 
-        threadpoolctl.threadpool_limits(count)
+        threadpoolctl.threadpool_limits(max(1, int(min(count, limit))))

@@ -101,6 +101,7 @@ def _leave() -> None:
             mpi.start(math.inf)  # the others may be waiting for this rank, or may have long work of their own
             _mpi_world()
         mpi_communicator.leave()
+        mpi.finalize_last()
 
 
 @functools.cache
@@ -114,9 +115,8 @@ def prepare() -> None:
     """On import: fit the threads to the cores and, on a rank, guard its exits. MPI is not started."""
     launch, own = launcher.detect(), cores.allowed_cores()
     neighbours = (launch.ranks_on_node or launch.size or len(own)) if launch else 1
-    cores.use_cores(
-        cores.fair_share(own, [own] * neighbours), limit_blas=launch is not None or cores.quota() < len(own)
-    )
+    share = cores.fair_share(own, [own] * neighbours)
+    cores.use_cores(share, neighbours, limit_blas=launch is not None or cores.quota() < len(own))
     if launch and launcher.is_first_to_import(launch):
         _guard_exits()
 

@@ -1,6 +1,8 @@
 """Load and start the MPI library. No other module imports mpi4py, and this one is imported on need."""
 
+import atexit
 import contextlib
+import ctypes
 import faulthandler
 import functools
 import os
@@ -18,10 +20,11 @@ from .communicator import default_stall_timeout
 _SECONDS_TO_CONNECT = 5  # that starting MPI may take once every rank has arrived
 _SECONDS_TO_ABORT = 3
 
+_process, _is_ours_to_finalize = os.getpid(), "mpi4py.MPI" not in sys.modules
 _before = mpi4py.rc.initialize, mpi4py.rc.finalize
 try:
     # The library must be known before it starts: under the wrong launcher, starting it aborts.
-    mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    mpi4py.rc.initialize, mpi4py.rc.finalize = False, False
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
     raise LaunchError(
@@ -64,7 +67,7 @@ def _can_join(launch: launcher.Launch) -> bool:
 def _speaks_only_pmix() -> bool:
     try:
         build = subprocess.run(["ompi_info", "--parsable"], capture_output=True, text=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
+    except OSError, subprocess.CalledProcessError:
         return False
     return f"ompi:version:full:{library().split()[-1]}" in build and not re.search("mca:pmix:(s1|s2|cray):", build)
 
@@ -96,6 +99,15 @@ def has_started() -> bool:
 
 def is_running() -> bool:
     return MPI.Is_initialized() and not MPI.Is_finalized()
+
+
+@atexit.register
+def finalize_last() -> None:
+    """Finalize once Python has shut down. mpi4py would do so in a forked child too, on the rank's connection."""
+    global _is_ours_to_finalize
+    if _is_ours_to_finalize and os.getpid() == _process and is_running():
+        _is_ours_to_finalize = False
+        ctypes.pythonapi.Py_AtExit(ctypes.CDLL(MPI.__file__).MPI_Finalize)
 
 
 def abort(message: str) -> None:

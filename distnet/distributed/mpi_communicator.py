@@ -139,7 +139,7 @@ class MpiCommunicator(_Group):
         for group in (self, self._node, self._across_nodes):
             group.is_oversubscribed = share < 1
         if unseen <= 0:
-            cores.use_cores(share, limit_blas=True)
+            cores.use_cores(share, len(neighbours), limit_blas=True)
 
     @property
     def node(self) -> Communicator:
@@ -152,6 +152,11 @@ class MpiCommunicator(_Group):
     @property
     def node_sizes(self) -> list[int]:
         return self._node_sizes
+
+    def begin(self, name: str, step: int | None = None) -> None:
+        if _is_forked:
+            raise RuntimeError(f"{name} needs the ranks of the job, and a forked process is not one of them")
+        super().begin(name, step)
 
     def start_meeting(self) -> Callable[[], bool]:
         """If the operations differ this never completes, and the watch ends the job with their names."""
@@ -179,6 +184,15 @@ class MpiCommunicator(_Group):
 
 
 _alive: dict[int, MpiCommunicator] = {}
+_is_forked = False
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 @functools.cache
@@ -220,7 +234,7 @@ def leave() -> None:
     """Stay until every rank exits, to tell any that still waits for this one that it is gone."""
     communicators = list(_alive.values())
     _alive.clear()
-    if not communicators or MPI.Is_finalized():
+    if not communicators or _is_forked or MPI.Is_finalized():
         return
     for communicator in communicators:
         communicator.begin(EXIT)

@@ -19,7 +19,7 @@ def for_host(ranks: list[Rank]) -> Iterator[str]:
     if len(ranks) > cores:
         yield f"{len(ranks)} ranks share {cores} cores, and take turns. Start at most one rank for each core."
     elif threads > cores:
-        yield f"{threads} threads share {cores} cores. Unset DISTNET_THREADS and OMP_NUM_THREADS."
+        yield f"{threads} threads share {cores} cores. Unset DISTNET_THREADS."
     elif threads < cores:
         yield (
             f"Only {threads} of {cores} cores are used. Unset DISTNET_THREADS and OMP_NUM_THREADS, "

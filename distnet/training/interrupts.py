@@ -1,7 +1,5 @@
 """Turn signals and the approach of a time limit into a request to stop at the next step boundary."""
 
-import atexit
-import ctypes
 import math
 import os
 import signal
@@ -10,11 +8,11 @@ import threading
 import time
 from typing import Any, Self
 
+from ..distributed import signals
 from ..distributed.launcher import is_notebook
 
 EXIT_STATUS = 75  # EX_TEMPFAIL: try again later
 _SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
-_SIGACTION_BYTES = 512  # more than struct sigaction needs on any platform
 
 
 def is_interactive() -> bool:
@@ -32,21 +30,16 @@ class Interrupts:
             self._deadline = min(self._deadline, time.perf_counter() + left - min(30, left / 10))
         self._last_look: float | None = None
         self._longest_gap = 0.0
-        self._earlier: dict[int, tuple[Any, Any]] = {}
+        self._handlers: list[signals.Handler] = []
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                # Python does not know of handlers that C code installed, as MPICH does for SIGUSR1.
-                native = ctypes.create_string_buffer(_SIGACTION_BYTES)
-                ctypes.CDLL(None).sigaction(number, None, native)
-                self._earlier[number] = signal.signal(number, self._note), native
+            self._handlers = [signals.Handler(number, self._note) for number in _SIGNALS]
         return self
 
     def __exit__(self, kind: Any, *_details: Any) -> None:
-        for number, (handler, native) in self._earlier.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            ctypes.CDLL(None).sigaction(number, native, None)
+        for handler in self._handlers:
+            handler.remove()
         if kind is None and self.signal in (signal.SIGTERM, signal.SIGINT):
             signal.raise_signal(self.signal)  # it came too late to stop the run, but was meant for the script
 
@@ -65,6 +58,6 @@ class Interrupts:
         if self.signal == signal.SIGINT and is_interactive():
             return KeyboardInterrupt()
         # Another rank's signal may have stopped the run, and this rank's own must not change the exit status.
-        for number in self._earlier:
-            atexit.register(signal.signal, number, signal.SIG_IGN)
+        for handler in self._handlers:
+            signals.ignore_at_exit(handler.number)
         return SystemExit(EXIT_STATUS)

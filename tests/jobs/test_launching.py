@@ -30,8 +30,8 @@ def shell(*command, folder, **variables):
     return subprocess.run(command, cwd=folder, env=env, timeout=120, check=False, **settings)
 
 
-@pytest.mark.parametrize("ranks", [None, 2, 3])
-def test_ranks_times_threads_fits_the_cores(ranks, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("ranks", "variables"), [(None, {}), (2, {}), (3, {}), (2, {"OMP_NUM_THREADS": "256"})])
+def test_ranks_times_threads_fits_the_cores(ranks, variables, tmp_path, monkeypatch):
     for name in ("DISTNET_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     script = """
@@ -43,7 +43,7 @@ def test_ranks_times_threads_fits_the_cores(ranks, tmp_path, monkeypatch):
     blas = max((pool["num_threads"] for pool in threadpoolctl.threadpool_info()), default=1)
     pathlib.Path(f"{dn.world().rank}.json").write_text(json.dumps([thread_count(), blas]))
     """
-    run(script, ranks, tmp_path)
+    run(script, ranks, tmp_path, env=variables)
     own, blas = np.sum([json.loads(file.read_text()) for file in tmp_path.glob("*.json")], axis=0)
     count = ranks or 1
     assert own == count * max(1, int(min(len(cores.allowed_cores()), cores.quota()) // count))
@@ -56,6 +56,30 @@ def test_cores_are_divided_among_the_ranks_that_may_use_them(monkeypatch):
     assert int(cores.fair_share(sockets[0], [sockets[0]] * 2 + [sockets[1]])) == 4
     assert int(cores.fair_share({"a"}, [{"a"}, {"b"}])) == 1
     assert int(cores.fair_share(sockets[0], list(sockets))) == 6  # the container's quota
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, 16),
+        ({"OMP_NUM_THREADS": "2"}, 2),
+        ({"OMP_NUM_THREADS": "3,1"}, 3),
+        ({"OMP_NUM_THREADS": "64"}, 16),
+        ({"OMP_NUM_THREADS": "64", "PBS_JOBID": "1"}, 16),  # a chunk that is the whole node
+        ({"OMP_NUM_THREADS": "32", "PBS_JOBID": "1"}, 8),  # and one that is half of it
+        ({"OMP_NUM_THREADS": "8", "PBS_JOBID": "1"}, 8),  # ompthreads=8
+        ({"OMP_NUM_THREADS": "1", "DISTNET_THREADS": "20"}, 20),
+    ],
+)
+def test_the_threads_of_four_ranks_on_64_cores(variables, expected, monkeypatch):
+    counts = []
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(cores, "allowed_processors", lambda: set(range(64)))
+    monkeypatch.setattr(cores, "allowed_cores", lambda: set(map(str, range(64))))
+    monkeypatch.setattr(cores, "set_thread_count", counts.append)
+    cores.use_cores(16, 4, limit_blas=False)
+    monkeypatch.undo()
+    assert counts == [expected]
 
 
 def test_one_process_needs_no_mpi_library_and_a_job_says_how_to_get_one(tmp_path):
