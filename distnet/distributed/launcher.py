@@ -5,6 +5,8 @@ import os
 import sys
 from dataclasses import dataclass
 
+from . import slurm
+
 # Children inherit a launcher's variables. These marks tell them that they are not the rank.
 _IMPORTED, _STARTED = "DISTNET_IMPORTED_BY", "DISTNET_MPI_STARTED_BY"
 _SRUN = "Slurm's srun"
@@ -53,9 +55,14 @@ def _from_variables() -> Launch | None:
     return None
 
 
+def _described(launch: Launch) -> str:
+    """With Slurm's numbers, because a job that a rank submits inherits its marks."""
+    return f"{launch!r} {os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
+
+
 def _marked_by_parent(mark: str, launch: Launch) -> bool:
     process, _, described = os.environ.get(mark, "").partition(" ")
-    return described == repr(launch) and process != str(os.getpid())
+    return described == _described(launch) and process != str(os.getpid())
 
 
 def is_notebook() -> bool:
@@ -64,10 +71,11 @@ def is_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-def _is_interactive_step(launch: Launch) -> bool:
-    """In `srun -n 4 --pty bash` only the first task does anything, and so it does in a notebook started there."""
-    is_attended = is_notebook() or ("SLURM_PTY_PORT" in os.environ and os.isatty(0))
-    return is_attended and launch.launcher == _SRUN and launch.rank == 0 and "PMIX_RANK" not in os.environ
+def _is_attended(launch: Launch) -> bool:
+    """Of a step's tasks only the first gets what is typed, be it in a notebook or at Python's prompt."""
+    if is_notebook():
+        return launch.launcher == _SRUN and launch.rank == 0 and "PMIX_RANK" not in os.environ
+    return "SLURM_PTY_PORT" in os.environ and hasattr(sys, "ps1")
 
 
 def detect() -> Launch | None:
@@ -75,16 +83,16 @@ def detect() -> Launch | None:
     launch = _from_variables()
     if launch is None or launch.size == 1 or multiprocessing.parent_process() or _marked_by_parent(_STARTED, launch):
         return None
-    return None if _is_interactive_step(launch) else launch
+    return None if _is_attended(launch) or slurm.has_inherited_launch() else launch
 
 
 def is_first_to_import(launch: Launch) -> bool:
     """False in a helper program that a rank runs, which must leave the rank's MPI connection alone."""
     if _marked_by_parent(_IMPORTED, launch):
         return False
-    os.environ[_IMPORTED] = f"{os.getpid()} {launch!r}"
+    os.environ[_IMPORTED] = f"{os.getpid()} {_described(launch)}"
     return True
 
 
 def mark_started(launch: Launch) -> None:
-    os.environ[_STARTED] = f"{os.getpid()} {launch!r}"
+    os.environ[_STARTED] = f"{os.getpid()} {_described(launch)}"
