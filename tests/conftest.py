@@ -1,4 +1,5 @@
 import io
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -9,6 +10,8 @@ hypothesis.settings.load_profile("seeded")
 
 # These run only when they are named: they need a launcher, the `peers` extra, or root and Debian's packages.
 collect_ignore = ["mpi", "peers", "slurm", "hosts"]
+# Where these have no build, a test that imports one is left out, and is named at the end.
+WITHOUT_A_BUILD = ("h5py", "onnxruntime") if sys.version_info >= (3, 15) else ()
 
 
 @pytest.hookimpl(trylast=True)
@@ -21,8 +24,23 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    return _judged((yield), item.config)
+def pytest_runtest_makereport(item, call):
+    report, error = (yield), call.excinfo and call.excinfo.value
+    if isinstance(error, ModuleNotFoundError) and error.name in WITHOUT_A_BUILD:
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(error))
+        report.lacks = error.name
+        return report
+    return _judged(report, item.config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_report_teststatus(report):
+    return ("left out", "l", "LEFT OUT") if hasattr(report, "lacks") else None
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.stats.get("left out", ()):
+        terminalreporter.line(f"Left out, as {report.lacks} has no build for this Python: {report.nodeid}")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its reference is complete."""
 
+import importlib
 import inspect
 import re
 from functools import partial
@@ -21,10 +22,23 @@ def script(page):
     return code
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if script(page)])
+def imports(name):
+    return set(re.findall(r"^(?:import|from) (\w+)", script(PAGES[name]), re.MULTILINE))
+
+
+def run_page(name, folder):
+    for library in imports(name) & {"h5py", "onnxruntime"}:  # a Python that lacks one leaves this page out
+        importlib.import_module(library)
+    (folder / f"{name}.py").write_text(script(PAGES[name]))
+    run(folder / f"{name}.py", None, folder)
+
+
+WITH_PEERS = [name for name in PAGES if imports(name) & {"jax", "torch"}]
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if script(page) and name not in WITH_PEERS])
 def test_the_code_runs(name, tmp_path):
-    (tmp_path / f"{name}.py").write_text(script(PAGES[name]))
-    run(tmp_path / f"{name}.py", None, tmp_path)
+    run_page(name, tmp_path)
 
 
 @pytest.mark.parametrize("name", PAGES)

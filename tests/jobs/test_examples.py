@@ -36,6 +36,12 @@ def idx_folder(tmp_path_factory):
     return folder
 
 
+def test_the_demo_trains_through_shared_memory(tmp_path):
+    result = example("digits", 2, tmp_path)
+    assert "2 ranks (shared memory)" in result.output
+    assert figure(result, "test accuracy:") > 95
+
+
 def test_the_classifier_stops_through_its_callback(idx_folder, tmp_path):
     result = example("train", 3, tmp_path, "--data", idx_folder, "--save", "model.safetensors")
     assert figure(result, "test accuracy") > 90
