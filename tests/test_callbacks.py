@@ -93,7 +93,7 @@ def test_a_change_in_a_callback_is_a_change_between_two_calls(change):
 def test_a_callback_that_raises_loses_no_training():
     script = Script()
     with pytest.raises(ZeroDivisionError):
-        script.fit(lambda state: 0 / (state.epoch - 2), epochs=5)
+        script.fit(lambda state: 0 / (state.epoch - 2) > 1, epochs=5)
     assert script.epoch_of(script.model) == 2
 
 

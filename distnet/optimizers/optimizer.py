@@ -1,19 +1,19 @@
 """What every optimizer has: a rate, counts of steps and epochs, and state for one model."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..core.arguments import real_number
+from ..core.errors import ShapeError
 from ..core.function import ParametricFunction
 from ..core.settings import describe, public_settings
 from ..core.tree import owned_arrays, walk
 from ..kernels.elementwise import Operand
 from ..kernels.runtime.workspace import aligned_zeros
-from .schedules import Schedule, is_schedule
+from .schedules import Delayed, RisingRate, Schedule, is_schedule, length_of, without_rise
 
 _COUNTS = ("step", "epoch", "position")
 
@@ -35,6 +35,8 @@ class Optimizer:
     _schedule: Schedule | None = None
     _owners: dict[str, ParametricFunction] | None = None
     _split_by: Any = None  # the trainer that holds the state in slices, if any
+    _before_state_is_read: Callable[[], None] | None = None  # while a callback runs: gathers those slices
+    HELD_FOR_TRAINER: ClassVar = frozenset({"state", "_split_by", "_before_state_is_read"})
 
     def __init__(self, learning_rate: float | Schedule = 0.001, *, clip_norm: float | None = None) -> None:
         self.learning_rate = (
@@ -48,27 +50,63 @@ class Optimizer:
 
     @property
     def learning_rate(self) -> Any:
-        """The rate of the next step. Setting a number rescales the rest of a schedule to match."""
+        """The rate of the next step. Setting a number rescales the rest of a schedule to match.
+
+        In a warm-up, a number that is not a multiple of this rate also ends the rise. A schedule that would
+        already be over starts at the next step.
+        """
         if self._schedule is None:
             return self._rate
         rate = self._schedule(self.step)
         if rate is None or not 0 <= rate < math.inf:
             raise ValueError(f"the schedule gave a learning rate of {rate} at step {self.step}")
-        return self._rate * float(rate)
+        return (RisingRate if without_rise(self._schedule, self.step) else float)(self._rate * float(rate))
 
     @learning_rate.setter
     def learning_rate(self, rate: Any) -> None:
         if is_schedule(rate):
-            self._rate, self._schedule = 1.0, rate
+            self._rate, self._schedule = 1.0, Delayed(rate, self.step) if length_of(rate) <= self.step else rate
             return
-        rate = real_number("learning_rate", rate, least=0, most=1e30)
+        is_multiple, rate = isinstance(rate, RisingRate), float(real_number("learning_rate", rate, least=0, most=1e30))
+        if self._schedule and not is_multiple:
+            self._schedule = without_rise(self._schedule, self.step) or self._schedule
         scheduled = self._schedule(self.step) if self._schedule else 0
         self._rate, self._schedule = (rate / scheduled, self._schedule) if scheduled else (rate, None)
 
-    @cached_property
+    @property
     def state(self) -> dict[str, dict[str, np.ndarray]]:
-        """Parameter name to its state arrays. Empty while a trainer holds them in slices."""
-        return {}
+        """Parameter name to its state arrays. Empty while a `Trainer` holds them in slices."""
+        if self._before_state_is_read:
+            self._before_state_is_read()
+        return vars(self).setdefault("state", {})
+
+    @state.setter
+    def state(self, arrays: Mapping[str, dict[str, np.ndarray]]) -> None:
+        own, arrays = self.state, dict(arrays)
+        own.clear()
+        own.update(arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that a callback takes has the whole state."""
+        return {"state": self.state} | vars(self)
+
+    def renew_state(self, model: ParametricFunction) -> None:
+        """Check state that was set from outside, and give each array memory of its own."""
+        parameters = model.parameters.copy()
+        for name, arrays in self.state.items():
+            if name not in parameters:
+                raise ValueError(
+                    f"the optimizer has state for {name!r}, but the parameters are {', '.join(parameters)}"
+                )
+            self.state[name], shape = {}, parameters[name].shape
+            for key, values in arrays.items():
+                if np.ndim(values) and np.shape(values) != shape:
+                    raise ShapeError(f"the optimizer's {key!r} for {name!r} has shape {np.shape(values)}, not {shape}")
+                self.state[name][key] = aligned_zeros(shape, parameters[name].dtype)
+                self.state[name][key][...] = values
+
+    def check_settings(self, model: ParametricFunction) -> None:
+        """Raise if a setting does not suit the model."""
 
     def settings(self) -> dict[str, Any]:
         """What must be the same on every rank, and for a run to resume."""
@@ -80,6 +118,7 @@ class Optimizer:
 
     def attach(self, model: ParametricFunction) -> None:
         """Tie the state to one model, with all of it on this rank."""
+        self.check_settings(model)
         owners = {name: owner for name, owner, _, _ in owned_arrays(model, "own_parameters")}
         known = self._owners
         if known is not None and (known.keys() != owners.keys() or any(known[k] is not owners[k] for k in known)):

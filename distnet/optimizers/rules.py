@@ -128,6 +128,10 @@ def _adam(w: Any, g: Any, scale: Any, m: Any, v: Any, decay: Any, rate: Any, *co
     return w - rate * (direction + decay * w), m, v
 
 
+def _globs(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
 class Adam(Rule):
     """Kingma and Ba's rule: w -= learning_rate m̂ / (sqrt(v̂) + epsilon), with bias-corrected averages."""
 
@@ -154,8 +158,13 @@ class Adam(Rule):
         correction = root / (1 - self.beta_1 ** (self.step + 1))
         return self.weight_decay, self.learning_rate, 1 - self.beta_1, 1 - self.beta_2, correction, self.epsilon * root
 
+    def check_settings(self, model: ParametricFunction) -> None:
+        for pattern in _globs(self.no_decay):
+            matching(model.parameters, pattern, "no_decay")
+
     def _decay_for(self, name: str, decay: Operand) -> Operand:
-        return np.zeros_like(decay) if any(fnmatch.fnmatchcase(name, glob) for glob in self.no_decay) else decay
+        is_spared = any(fnmatch.fnmatchcase(name, glob) for glob in _globs(self.no_decay))
+        return np.zeros_like(decay) if is_spared else decay
 
     def trace(
         self,
@@ -186,12 +195,7 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon, clip_norm=clip_norm)
         self.weight_decay = real_number("weight_decay", weight_decay, least=0)
-        self.no_decay = (no_decay,) if isinstance(no_decay, str) else tuple(no_decay)
-
-    def attach(self, model: ParametricFunction) -> None:
-        for pattern in self.no_decay:
-            matching(model.parameters, pattern, "no_decay")
-        super().attach(model)
+        self.no_decay = _globs(no_decay)
 
 
 @formula

@@ -25,8 +25,12 @@ class Warmup:
         self.steps = whole_number("steps", steps)
 
     def __call__(self, step: int) -> float:
-        full = self._after(max(0, step - self.steps)) if self._after else float(self.rate)
-        return full * min(1, (step + 1) / self.steps)
+        return self.full_rate(step) * min(1, (step + 1) / self.steps)
+
+    def full_rate(self, step: int) -> float:
+        """Without the rise."""
+        rate: Any = self._after if isinstance(self.rate, str) else self.rate
+        return rate(max(0, step - self.steps)) if callable(rate) else float(rate)
 
 
 class CosineDecay:
@@ -51,3 +55,57 @@ class StepDecay:
 
     def __call__(self, step: int) -> float:
         return self.rate * self.factor ** (step // self.every)
+
+
+class Delayed:
+    """`schedule`, from its start at step `start`."""
+
+    def __init__(self, schedule: Schedule, start: int) -> None:
+        self.schedule, self.start = schedule, start
+
+    def __call__(self, step: int) -> float:
+        return self.schedule(max(0, step - self.start))
+
+
+class CutShort:
+    """What follows a warm-up that was ended early."""
+
+    def __init__(self, warmup: Warmup) -> None:
+        self.warmup = warmup
+
+    def __call__(self, step: int) -> float:
+        return self.warmup.full_rate(step)
+
+
+class RisingRate(float):
+    """The rate of a step in a warm-up, or a multiple of it.
+
+    `learning_rate *= 0.5` means half of each coming rate, while `learning_rate = 0.001` means no further rise.
+    """
+
+    def __mul__(self, factor: Any) -> Any:
+        return _still_rising(float(self) * factor)
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return _still_rising(float(self) / divisor)
+
+    __rmul__ = __mul__
+
+
+def _still_rising(result: Any) -> Any:
+    return RisingRate(result) if isinstance(result, float) else result
+
+
+def without_rise(schedule: Schedule, step: int) -> Schedule | None:
+    """The schedule less a warm-up that is under way at `step`, if there is one."""
+    if isinstance(schedule, Delayed):
+        rest = without_rise(schedule.schedule, step - schedule.start)
+        return rest and Delayed(rest, schedule.start)
+    return CutShort(schedule) if isinstance(schedule, Warmup) and step + 1 < schedule.steps else None
+
+
+def length_of(schedule: Any) -> float:
+    """The steps after which a schedule is known to stay as it is."""
+    if isinstance(schedule, Warmup):
+        return schedule.steps + (length_of(schedule._after) if schedule._after else 0)
+    return schedule.steps if isinstance(schedule, CosineDecay) else math.inf

@@ -11,7 +11,7 @@ import numpy as np
 from ..core.errors import NonFiniteError
 from ..kernels.elementwise import Summed, assign, identity, multiply, update
 from ..kernels.runtime.tape import Tape, empty, host
-from ..kernels.runtime.workspace import Workspace
+from ..kernels.runtime.workspace import Workspace, aligned_zeros
 from ..kernels.totals import square, total
 from .optimizer import Optimizer, Rule
 
@@ -58,7 +58,11 @@ class Updater:
         self._numbers, self._pack = np.zeros(count, dtype), struct.Struct(f"{count}{dtype.char}").pack_into
         self._squares, self._one = np.zeros(1), np.ones((), dtype)
         self._norm, self._step = Tape(Workspace()), Tape(Workspace())
-        self.failure: str | None = None  # set where users' code produced NaN, which was then not applied
+        self._failure: BaseException | None = None
+        self._keep, self._undo = Tape(Workspace()), Tape(Workspace())
+        self._may_fail = runs_users_code(optimizer, [each for piece in pieces for each in piece.regularizers])
+        if self._may_fail:
+            self._record_undoing([array for piece in pieces for array in (piece.weights, *piece.state.values())])
         with self._norm.recording(run=False):
             for piece in pieces if optimizer.clip_norm else ():
                 if piece.terms is not piece.gradient:
@@ -68,20 +72,44 @@ class Updater:
             for piece in pieces:
                 self._trace(piece)
 
+    def _record_undoing(self, arrays: list[np.ndarray]) -> None:
+        self._copies = [(array, aligned_zeros(array.shape, array.dtype)) for array in arrays]
+        with self._keep.recording(run=False):
+            for array, copy in self._copies:
+                assign(copy, array)
+        with self._undo.recording(run=False):
+            for array, copy in self._copies:
+                assign(array, copy)
+
     def apply(self, scale: float) -> None:
-        """Take a step along `scale` times the gradient. The caller counts it."""
+        """Take a step along `scale` times the gradient, or raise and change nothing. The caller counts it."""
+        self.attempt(scale)
+        if self._failure:
+            self.undo()
+            self.raise_failure()
+
+    def attempt(self, scale: float) -> None:
+        """Where users' code fails, `raise_failure` says so, and `undo` takes the step back."""
         if limit := self._optimizer.clip_norm:
             self._squares[0] = 0
             self._norm.replay()
             norm = scale * math.sqrt(self._sum_over_owners(float(self._squares[0])))
             scale *= min(1, limit / (norm + 1e-6))
         self._pack(self._numbers.data, 0, scale, *(self._rule.coefficients() if self._rule else ()))
-        self._step.replay()
+        if not self._may_fail:
+            return self._step.replay()
+        self._keep.replay()
+        try:
+            self._step.replay()
+        except Exception as error:
+            self._failure = error
+
+    def undo(self) -> None:
+        self._undo.replay()
 
     def _trace(self, piece: Piece) -> None:
         scale, *coefficients = (self._numbers[index, ...] for index in range(len(self._numbers)))
         gradient, may_fail = piece.terms, runs_users_code(self._optimizer, piece.regularizers)
-        before = assign(empty(piece.weights.shape, piece.weights.dtype), piece.weights) if may_fail else None
         if piece.regularizers or not self._rule:
             update(multiply, (piece.gradient,), gradient, scale)
             gradient, scale = piece.gradient, self._one
@@ -93,9 +121,9 @@ class Updater:
             host(lambda: self._run_users_update(piece))
         for regularizer in piece.regularizers:
             regularizer.trace_projection(piece.weights)
-        if before is not None:
+        if may_fail:
             checksum = total(identity, piece.weights, empty((1,), np.float64))
-            host(lambda: None if math.isfinite(checksum[0]) else self._undo(piece, before))
+            host(lambda: None if math.isfinite(checksum[0]) else self._refuse(piece))
 
     def _run_users_update(self, piece: Piece) -> None:
         state = dict(piece.state)
@@ -110,11 +138,13 @@ class Updater:
             if array is not piece.state[key]:
                 piece.state[key][...] = array
 
-    def _undo(self, piece: Piece, before: np.ndarray) -> None:
-        piece.weights[...] = before
-        self.failure = f"the optimizer or a regularizer made {piece.name!r} NaN or infinite, so it was left as it was"
+    def _refuse(self, piece: Piece) -> None:
+        raise NonFiniteError(
+            f"step {self._optimizer.step + 1} was not taken: the optimizer or a regularizer made {piece.name!r} "
+            "NaN or infinite, so it was left as it was, like all other weights"
+        )
 
     def raise_failure(self) -> None:
-        failure, self.failure = self.failure, None
+        failure, self._failure = self._failure, None
         if failure:
-            raise NonFiniteError(f"at step {self._optimizer.step} {failure}")
+            raise failure

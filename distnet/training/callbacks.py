@@ -1,12 +1,20 @@
-"""Callbacks that watch one figure. They keep their state in the run's, so it survives a resume."""
+"""What a callback is, and those that watch one figure. They keep their state in the run's, to survive a resume."""
 
 import math
 import os
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.arguments import choice, flag, real_number, whole_number
-from ..formats.model_file import arrays_of, save, set_arrays
+from ..core.errors import FormatError
+from ..formats import container
+from ..formats.model_file import arrays_of, load, model_tensors, save, set_arrays
 from .state import State
+
+HOOKS = ("on_start", "on_validation", "on_end", "on_error")
+_HOOK_LIKE = re.compile(r"^(on|before|after)[_A-Z]|^(epoch|train|training|batch|step|validation)_(begin|start|end)$")
+HookFunctions = dict[str, list[Callable[[State], Any]]]
 
 
 class Callback:
@@ -20,6 +28,52 @@ class Callback:
 
     def on_end(self, state: State) -> None:
         """When the run has finished, but not when it is interrupted."""
+
+    def on_error(self, state: State) -> None:
+        """When an exception ends the run, such as Ctrl-C or `NonFiniteError`, after any checkpoint is saved."""
+
+
+def hook_functions(callbacks: Any, validation_callback: Any) -> HookFunctions:
+    """A plain function counts as `on_validation`. `validation_callback` runs last."""
+    if validation_callback is not None and not callable(validation_callback):
+        raise TypeError("validation_callback must be a function of one argument; objects with hooks go in callbacks=")
+    if validation_callback is not None and _hooks_of(validation_callback) != {"on_validation": validation_callback}:
+        raise TypeError("validation_callback is only ever called; objects with hooks go in callbacks=")
+    functions: HookFunctions = {hook: [] for hook in HOOKS}
+    for callback in callbacks if isinstance(callbacks, Sequence) else [callbacks]:
+        for hook, function in _hooks_of(callback).items():
+            functions[hook].append(function)
+    functions["on_validation"] += [validation_callback] if validation_callback else []
+    return functions
+
+
+def _hooks_of(callback: Any) -> dict[str, Any]:
+    found = {hook: getattr(callback, hook) for hook in HOOKS if hasattr(callback, hook)}
+    found = {hook: own for hook, own in found.items() if getattr(own, "__func__", None) is not getattr(Callback, hook)}
+    if callable(callback) and (not found or isinstance(callback, Callback)):
+        found.setdefault("on_validation", callback)
+    if not isinstance(callback, type) and (unknown := _unknown_hooks(callback)):
+        raise TypeError(
+            f"{type(callback).__name__} has {', '.join(unknown)}, which nothing would call; the hooks are "
+            f"{', '.join(HOOKS)}, and on_validation runs after each epoch"
+        )
+    if isinstance(callback, type) or not found:
+        raise TypeError(f"a callback must be an object with one of {', '.join(HOOKS)}, or a function, not {callback!r}")
+    return found
+
+
+def _unknown_hooks(callback: Any) -> list[str]:
+    """Methods that are named like hooks, and that none of the object's other methods calls."""
+    members = [getattr(callback, "__dict__", {}), *map(vars, type(callback).__mro__)]
+    codes = [value.__code__ for table in members for value in table.values() if hasattr(value, "__code__")]
+    used = {name for code in codes for name in code.co_names if name != code.co_name}
+    names = (name for name in dir(callback) if _HOOK_LIKE.search(name) and name not in (*HOOKS, *used))
+    return [name for name in names if callable(getattr(callback, name, None))]
+
+
+def is_built_in(function: Any) -> bool:
+    """Whether a hook runs none of the user's code."""
+    return type(getattr(function, "__self__", None)).__module__.startswith("distnet.")
 
 
 class _Monitor(Callback):
@@ -60,9 +114,16 @@ class _LastingMonitor(_Monitor):
 
     _run: tuple[object, dict[str, Any]] | None = None
 
-    def _observe(self, state: State) -> dict[str, Any]:
+    def on_start(self, state: State) -> None:
+        super().on_start(state)
+        self._recall(state)
+
+    def _recall(self, state: State) -> None:
         if self._run and self._run[0] is state.optimizer:
             state.memory.setdefault(self._key, self._run[1])
+
+    def _observe(self, state: State) -> dict[str, Any]:
+        self._recall(state)
         self._run = state.optimizer, super()._observe(state)
         return self._run[1]
 
@@ -93,6 +154,9 @@ class EarlyStopping(_Monitor):
         if self.restore_best_weights and self._key in state.snapshots:
             set_arrays(state.model, state.snapshots[self._key])
 
+    def on_error(self, state: State) -> None:
+        EarlyStopping.on_end(self, state)  # a subclass's own is for runs that finish
+
 
 class ReduceOnPlateau(_LastingMonitor):
     """Multiply the learning rate by `factor` after each `patience` validations without a new best."""
@@ -116,19 +180,38 @@ class ReduceOnPlateau(_LastingMonitor):
         record, rate = self._observe(state), state.optimizer.learning_rate
         if record["since"] >= max(1, self.patience):
             record["since"] = 0
-            state.optimizer.learning_rate = min(rate, max(self.min_rate, rate * self.factor))
+            if rate > self.min_rate:
+                state.optimizer.learning_rate = max(rate * self.factor, type(rate)(self.min_rate))  # see `RisingRate`
 
 
 class SaveBest(_LastingMonitor):
-    """Save the model to `path` at each new best."""
+    """Save the model to `path` at each new best. A model that is already there is scored, and must be beaten."""
 
     def __init__(self, path: str | os.PathLike[str], monitor: str = "val_loss", *, mode: str | None = None) -> None:
         super().__init__(monitor, mode)
-        self.path = os.fspath(path)
+        self.path = os.path.expanduser(path)
 
     @property
     def _key(self) -> str:
         return f"{super()._key} {os.path.basename(self.path)}"
+
+    def on_start(self, state: State) -> None:
+        super().on_start(state)
+        if self._key in state.memory or not os.path.isfile(self.path) or not state._scorer:
+            return
+        if (rival := self._rival(state)) is not None:
+            value = float(state._scorer((rival, self.monitor)).get(self.monitor, math.nan))
+            if math.isfinite(value):
+                state.memory[self._key] = {"best": value, "epoch": None, "since": 0}
+
+    def _rival(self, state: State) -> Any:
+        """The file's arrays if they fit this model, or else its model if that can be built."""
+        try:
+            tensors, own = model_tensors(container.read(self.path)[1]), arrays_of(state.model)
+            fits = tensors.keys() == own.keys() and all(tensors[name].shape == own[name].shape for name in own)
+            return tensors if fits else load(self.path)
+        except FormatError:
+            return None
 
     def on_validation(self, state: State) -> None:
         if self._observe(state)["since"] == 0:

@@ -24,7 +24,7 @@ class _Log(Callback):
     """A killed run logs steps past its last checkpoint, so each start brings the log in line with the history."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = self._file = Path(path)
+        self.path = self._file = Path(path).expanduser()
 
     def on_start(self, state: State) -> None:
         found, validations = self._read(), state.history.validations
@@ -78,7 +78,7 @@ class JSONLines(_Log):
             if not b'{"epoch": '.startswith(unfinished[:10].rstrip(b"\0")):
                 raise ValueError(unfinished)
             return {int(json.loads(line)["step"]): line + b"\n" for line in lines if line.strip()}
-        except (ValueError, TypeError, KeyError):
+        except ValueError, TypeError, KeyError:
             raise FormatError(f"{self.path} holds something other than a distnet log; give another path") from None
 
     def _encode(self, row: dict[str, Any], earlier: bytes | None) -> bytes:

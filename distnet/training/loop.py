@@ -12,8 +12,10 @@ from ..data.order import Order
 from ..data.transform import transformed
 from ..distributed.communicator import Communicator, is_on_every_rank, on_every_rank
 from ..distributed.strategies.strategy import LOSS, SAVE, STOP, WEIGHT
+from .callbacks import HookFunctions
 from .checkpoints import Checkpoints
-from .hooks import HookFunctions, Hooks
+from .ctrl_c import CtrlC
+from .hooks import Hooks, Outcome
 from .interrupts import EXIT_STATUS
 from .plan import Plan
 from .progress import Progress
@@ -32,16 +34,18 @@ class Loop:
         self._start()
         while not self._is_finished():
             self._state.epoch = optimizer.epoch + 1
-            for parts in self._feed.batches(optimizer.epoch, self._place):
+            for parts in (feed := self._feed).batches(optimizer.epoch, self._place):
+                self._ctrl_c.is_in_step = True
                 totals = self._step(parts)
+                self._ctrl_c.is_in_step = False
                 tally.owes_review = self._place == 0 or (every is not None and optimizer.step % every == 0)
-                if checkpoints and totals[STOP]:
-                    self._save_and_exit(checkpoints)
+                if totals[STOP]:
+                    self._save_and_exit(checkpoints) if checkpoints else self._ctrl_c.end_run()
                 if tally.owes_review:
                     self._review(ends_epoch=self._place == 0)
                 if checkpoints and totals[SAVE] and self._replica.strategy.is_in_sync():
                     self._save(checkpoints)
-                if tally.is_stopped or optimizer.step >= self._last_step:
+                if tally.is_stopped or optimizer.step >= self._last_step or feed is not self._feed:
                     break
         # Saved first, so that a later call with a higher `max_steps` finds the run as if it had never ended.
         if checkpoints:
@@ -68,15 +72,26 @@ class Loop:
         self._place = self._starting_place()  # rows done in this epoch
         self._steps = self._rows = 0  # in this call of `fit`
 
-        settings, is_plain = plan.settings, plan.transform is None
-        order = Order(plan.dataset, plan.batch_size, settings.seed, plan.shuffle, communicator.rank, communicator.size)
-        self._feed = Feed(plan.dataset, order, communicator.size, settings.micro_batch_size, gathers=is_plain)
-        self._replica = Replica(plan.cost, plan.optimizer, communicator, settings, borrows=is_plain)
+        self._feed, self._ctrl_c = self._new_feed(), CtrlC(communicator)
+        self._replica = Replica(plan.cost, plan.optimizer, communicator, plan.settings, borrows=plan.transform is None)
+        if state.resumed:
+            self._replica.follow_changes()
         self._replica.profile.events = None if timeline is None else []
-        self._hooks = Hooks(hooks, self._replica, state, tally, is_saved=checkpoints is not None)
+        self._hooks = Hooks(hooks, plan, self._replica, state, getattr(checkpoints, "changes", None))
         self._reviewer = Review(plan, self._replica, self._hooks, state, tally)
         last_epoch = None if plan.epochs is None else int(self._last_epoch)
         self._progress = Progress(shows_progress and communicator.rank == 0, self._steps_left(), last_epoch)
+
+    def _new_feed(self) -> Feed:
+        plan, rank, size = self._plan, self._communicator.rank, self._communicator.size
+        order = Order(plan.dataset, plan.batch_size, plan.settings.seed, plan.shuffle, rank, size)
+        return Feed(plan.dataset, order, size, plan.settings.micro_batch_size, gathers=plan.transform is None)
+
+    def _follow(self, outcome: Outcome) -> None:
+        self._tally.is_stopped |= outcome.stops
+        if outcome.changed_data:  # the feed has read ahead, and may hold converted copies
+            self._feed.close()
+            self._feed = self._new_feed()
 
     def _starting_place(self) -> int:
         position = self._optimizer.position
@@ -104,7 +119,7 @@ class Loop:
                 self._progress.say(f"distnet: this run finished at {where}; raise epochs or max_steps to go on")
             else:
                 self._progress.say(f"distnet: resuming from {where}")
-        self._hooks.run("on_start")
+        self._follow(self._hooks.run("on_start"))
         self._replica.profile.mark = perf_counter()
         if self._tally.owes_review:
             self._review(ends_epoch=self._place == 0)
@@ -120,7 +135,7 @@ class Loop:
         rows_left = plan.dataset.rows - self._place
         rows = min(plan.batch_size, rows_left)
 
-        totals = replica.advance(plan.dataset, parts, rows, self._vote if self._checkpoints else None)
+        totals = replica.advance(plan.dataset, parts, rows, self._vote if self._checkpoints else self._ctrl_c.vote)
 
         tally.epoch_loss += totals[LOSS]
         tally.epoch_weight += totals[WEIGHT]
@@ -139,9 +154,10 @@ class Loop:
 
     def _review(self, ends_epoch: bool) -> None:
         state = self._state
-        self._reviewer.run(
+        outcome = self._reviewer.run(
             ends_epoch, lambda: self._progress.reviewed(state.epoch, self._steps, self._rows, state.metrics)
         )
+        self._follow(outcome)
 
     def _note_position(self) -> None:
         self._optimizer.position = {"order": self._plan.order, "rows": self._place} if self._place else None
@@ -163,6 +179,7 @@ class Loop:
         raise on_every_rank(error)
 
     def __enter__(self) -> Self:
+        self._ctrl_c.install()
         return self
 
     def __exit__(self, _kind: Any, error: BaseException | None, _trace: Any) -> None:
@@ -172,8 +189,30 @@ class Loop:
         self._note_position()
         replica.store()
         are_ranks_in_step = error is None or communicator.size == 1 or is_on_every_rank(error)
-        (replica if are_ranks_in_step else replica.strategy).close()
+        try:
+            if error is not None:
+                self._after_error(error, are_ranks_in_step)
+        finally:
+            (replica if are_ranks_in_step else replica.strategy).close()
+            self._ctrl_c.remove()
         if error is None:
             self._progress.summarize(self._state.history, communicator.size, replica.strategy.name)
             if self._timeline is not None:
                 write_timeline(self._timeline, replica.profile, communicator)
+            if self._ctrl_c.is_pending:  # it came too late to stop the run, but was meant for the script
+                raise self._with_history(KeyboardInterrupt())
+
+    def _with_history(self, error: BaseException) -> BaseException:
+        vars(error)["history"] = self._state.history
+        if isinstance(error, KeyboardInterrupt):
+            error.add_note(
+                "distnet: the history so far is this exception's .history (sys.last_exc.history at a prompt)"
+            )
+        return error
+
+    def _after_error(self, error: BaseException, are_ranks_in_step: bool) -> None:
+        self._with_history(error)
+        if not are_ranks_in_step:
+            return self._hooks.run_alone("on_error")
+        self._replica.synchronize()
+        self._hooks.run("on_error")

@@ -32,7 +32,7 @@ class _Figure(Figure):
         return buffer.getvalue()
 
 
-def plot_history(history: "History", path: str | os.PathLike[str] | None) -> Figure:
+def plot_history(history: History, path: str | os.PathLike[str] | None) -> Figure:
     rows = history.validations
     if not rows:
         raise ValueError("the history is empty, since no epoch was trained")
@@ -85,7 +85,7 @@ def _draw_curves(axes: Any, title: str, names: list[str], rows: list[dict[str, A
     _label(axes, title, across)
 
 
-def _draw_time(axes: Any, history: "History") -> None:
+def _draw_time(axes: Any, history: History) -> None:
     edges, below = np.arange(history.epochs.start, history.epochs.stop + 1) - 0.5, np.zeros(len(history.epochs))
     total = sum(sum(history.profile.get(phase, ())) for phase in PHASES)
     for phase in PHASES if total else ():

@@ -29,7 +29,7 @@ from ..optimizers.updater import Updater, needs_whole_parameters, runs_users_cod
 from .checks import blame_rows
 from .passes import Pass
 from .profile import BACKWARD, COMMUNICATION, UPDATE, Profile
-from .shares import Shares
+from .shares import Shares, regularizers_by_name
 
 _MOST_PASSES = 32
 
@@ -45,7 +45,7 @@ class StepSettings:
     compression: str | None = None
     sync_every: int | None = None
 
-    def checked(self, cost: Cost) -> "StepSettings":
+    def checked(self, cost: Cost) -> StepSettings:
         choice("strategy", self.strategy, ("auto", "allreduce"))
         choice("compression", self.compression, (None, "bfloat16"))
         dtype = cost.estimator.dtype.name
@@ -82,7 +82,7 @@ class Replica:
 
     def _build(self) -> None:
         layout, settings = Layout(self.cost.estimator), self._settings
-        whole = needs_whole_parameters(self.optimizer, self.cost.all_regularizers)
+        whole = needs_whole_parameters(self.optimizer, self._regularizers())
         options = strategies.Options(settings.strategy, settings.compression, settings.sync_every, whole)
         self.strategy = strategies.choose(self.communicator, layout, options)
         self.shares = Shares(self.cost, self.optimizer, self.strategy, self)
@@ -94,7 +94,11 @@ class Replica:
 
     def _form_of(self, layout: Layout) -> Any:
         slots = [(slot.name, slot.array.shape) for slot in layout.slots]
-        return slots, layout.dtype, self.optimizer.state_names, self.optimizer.clip_norm is None
+        whole = needs_whole_parameters(self.optimizer, self._regularizers())
+        return (slots, whole), layout.dtype, self.optimizer.state_names, self.optimizer.clip_norm is None
+
+    def _regularizers(self) -> list[Any]:
+        return [each for listed in regularizers_by_name(self.cost).values() for each in listed]
 
     def _retrace(self, layout: Layout) -> None:
         self.strategy.layout, self._version = layout, Structure.version
@@ -102,8 +106,10 @@ class Replica:
         self._workspace, self._weights = Workspace(), layout.views(self.strategy.weights)
         self._updaters: dict[Any, Updater] = {}
         self.shares.follow_layout()
+        writable = ((name, array) for name, array in self.cost.estimator.buffers.items() if array.flags.writeable)
+        self._buffers = [(name, array, array.copy()) for name, array in writable]  # as they were before this step
         self._has_own_layers = not all(function.is_built_in for _, function in walk(self.cost.estimator))
-        self._updates_in_python = runs_users_code(self.optimizer, self.cost.all_regularizers)
+        self._updates_in_python = runs_users_code(self.optimizer, self._regularizers())
         is_watched = self._has_own_layers or self._updates_in_python or layout.has_own_updates
         self._borrows = self._may_borrow and isinstance(self.cost.loss, BuiltInLoss) and not is_watched
 
@@ -129,10 +135,29 @@ class Replica:
         self.close()
         self._build()
 
+    def follow_changes(self) -> None:
+        """After a callback changed anything but the values in the model's arrays, which must be up to date."""
+        with self.communicator.failing_together():
+            self._settings.checked(self.cost)
+            self.optimizer.check_settings(self.cost.estimator)
+            form = self._form_of(layout := Layout(self.cost.estimator))
+        Structure.version += 1  # changes are made without `Watched` seeing them
+        if form != self._form:
+            self.close()
+            return self._build()
+        if self.optimizer._split_by is None:  # the state is in the optimizer, where it may have been replaced
+            self.shares = Shares(self.cost, self.optimizer, self.strategy, self)
+        self._retrace(layout)
+        self.load()
+
     def _pass_for(self, dataset: Dataset, part: Part, batch_rows: int, is_first: bool, is_last: bool) -> Pass:
         shapes = None if part.is_table else tuple((array.shape, array.dtype) for array in part.arrays)
         key = len(part.numbers), part.rows, batch_rows, is_first, is_last, shapes, dataset.is_local
         if key not in self._passes:
+            if not self.strategy.layout.slots:
+                why = "all of the model's parameters are frozen; call model.unfreeze(), or give it a new layer"
+                why = why if self.cost.estimator.parameters else "the model has no parameters, frozen or otherwise"
+                raise on_every_rank(ValueError(f"there is nothing to train: {why}"))
             if len(self._passes) >= _MOST_PASSES:
                 self._passes, self._workspace = {}, Workspace()
             strategy, slots = self.strategy, self.strategy.layout.slots
@@ -160,12 +185,31 @@ class Replica:
         return self._passes[key]
 
     def advance(
-        self, dataset: Dataset, parts: list[Part], batch_rows: int, vote: Callable[[np.ndarray], None] | None = None
+        self,
+        dataset: Dataset,
+        parts: list[Part],
+        batch_rows: int,
+        vote: Callable[[np.ndarray], None] | None = None,
+        verify: Callable[[list[float]], None] | None = None,
     ) -> list[float]:
-        """One step on a batch. Returns the sum of all ranks' status, which `vote` may write to after the passes."""
+        """One step on a batch, or an error and no change.
+
+        Returns the sum of all ranks' status. `vote` may write to this rank's, and `verify` may refuse the sum.
+        """
         if self._version != Structure.version:
             self.store()
             self.refresh()
+        step = self.optimizer.step
+        for _, array, before in self._buffers:
+            before[...] = array
+        try:
+            return self._step(dataset, parts, batch_rows, vote, verify)
+        except BaseException:
+            for name, _, before in self._buffers if self.optimizer.step == step else ():
+                self.cost.estimator.buffers[name][...] = before
+            raise
+
+    def _step(self, dataset: Dataset, parts: list[Part], batch_rows: int, vote: Any, verify: Any) -> list[float]:
         strategy, optimizer, profile = self.strategy, self.optimizer, self.profile
         strategy.status.fill(0)
         for part in parts:
@@ -179,23 +223,35 @@ class Replica:
         profile.note(COMMUNICATION, now - factors.seconds if factors else now, strategy.waiting)
         if factors:
             profile.note(BACKWARD, now)
+        if verify:
+            verify(totals)
         if not (abs(totals[LOSS]) < np.inf and totals[SQUARES] < self._largest_squares):
             raise self._refusal(dataset, parts, totals)
 
         strategy.waiting = 0.0
         if not self._borrows:
             self.shares.load_weights()
-        self._is_ahead_of_model = True
         if weight := strategy.gradient_weight(totals):
-            self._updater().apply(batch_rows / weight)
+            self._updater().attempt(batch_rows / weight)
+        if self._updates_in_python:
+            self._accept_update(was_made=bool(weight))
+        self._is_ahead_of_model = True
         optimizer.step += 1
         strategy.publish()
         if not self._borrows:
             self.store()
-            if self._updates_in_python:
-                self.communicator.together(self._updater().raise_failure)
         profile.note(UPDATE, perf_counter(), strategy.waiting)
         return totals
+
+    def _accept_update(self, was_made: bool) -> None:
+        """If users' code failed on any rank, every rank takes its part of the update back."""
+        try:
+            self.communicator.together(self._updater().raise_failure)
+        except Exception:
+            if was_made:
+                self._updater().undo()
+            self.communicator.sync()  # shared weights are whole again
+            raise
 
     def _refusal(self, dataset: Dataset, parts: list[Part], totals: list[float]) -> Exception:
         own = next(filter(None, (blame_rows(self.cost, dataset, part) for part in parts)), None)

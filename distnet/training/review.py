@@ -5,7 +5,7 @@ from time import perf_counter
 
 from . import profile
 from .evaluation import score
-from .hooks import Hooks
+from .hooks import Hooks, Outcome
 from .plan import Plan
 from .replica import Replica
 from .state import State, Tally
@@ -15,7 +15,7 @@ class Review:
     def __init__(self, plan: Plan, replica: Replica, hooks: Hooks, state: State, tally: Tally) -> None:
         self._plan, self._replica, self._hooks, self._state, self._tally = plan, replica, hooks, state, tally
 
-    def run(self, ends_epoch: bool, show_metrics: Callable[[], None]) -> None:
+    def run(self, ends_epoch: bool, show_metrics: Callable[[], None]) -> Outcome:
         """A step is validated once, even where an epoch is cut short just after its validation."""
         state, tally, replica = self._state, self._tally, self._replica
         replica.communicator.begin(f"the validation after step {state.step} of fit")
@@ -26,11 +26,13 @@ class Review:
             show_metrics()
         if ends_epoch:
             self._end_epoch()
-        if is_new and self._hooks.run("on_validation"):
+        outcome = self._hooks.run("on_validation") if is_new else Outcome()
+        if outcome.stops:
             tally.is_stopped = True
             if not ends_epoch:
                 self._end_epoch()
         replica.profile.note(profile.VALIDATION, perf_counter())
+        return outcome
 
     def _validate(self) -> None:
         plan, state = self._plan, self._state

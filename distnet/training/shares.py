@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..core.arguments import instance
 from ..core.flat import Slot, Span
+from ..core.tree import matching
 from ..costs.cost import Cost
+from ..costs.regularizers import Regularizer
 from ..distributed.strategies import Strategy
 from ..kernels.elementwise import Summed
 from ..kernels.runtime.workspace import aligned_zeros
@@ -14,6 +17,18 @@ from ..optimizers.optimizer import Optimizer
 from ..optimizers.updater import Piece
 
 State = dict[str, dict[str, np.ndarray]]
+
+
+def regularizers_by_name(cost: Cost) -> dict[str, list[Regularizer]]:
+    """A callback may add to `cost.regularizers` whatever the constructor takes: a glob, and one without a list."""
+    found: dict[str, list[Regularizer]] = {}
+    parameters = cost.estimator.parameters.copy()
+    for pattern, given in (cost.regularizers or {}).items():
+        listed = given if isinstance(given, list | tuple) else [given]
+        checked = [instance("a regularizer", each, Regularizer, "dn.L2(1e-4)") for each in listed]
+        for name in matching(parameters, pattern, "regularizers"):
+            found.setdefault(name, []).extend(checked)
+    return found
 
 
 class Shares:
@@ -41,7 +56,7 @@ class Shares:
             yield from ((slot, span) for span in map(slot.overlap, self._strategy.owned) if span)
 
     def pieces(self) -> list[Piece]:
-        strategy, pieces = self._strategy, []
+        strategy, pieces, regularizers = self._strategy, [], regularizers_by_name(self._cost)
         for (slot, span), state in zip(self._spans(), self._state, strict=True):
             is_whole = span == (slot.start, slot.stop)
             shape = slot.array.shape if is_whole else (span[1] - span[0],)
@@ -49,9 +64,7 @@ class Shares:
             gradient = (strategy.gradient[slice(*span)] if isinstance(terms, Summed) else terms).reshape(shape)
             summed = Summed(terms.terms.reshape(-1, *shape)) if isinstance(terms, Summed) else gradient
             arrays = {key: state[key].reshape(shape) for key in self._keys}
-            pieces.append(
-                Piece(slot.name, weights, summed, gradient, arrays, self._cost.regularizers.get(slot.name, ()))
-            )
+            pieces.append(Piece(slot.name, weights, summed, gradient, arrays, regularizers.get(slot.name, ())))
         return pieces
 
     def follow_layout(self) -> None:
@@ -86,6 +99,6 @@ class Shares:
         return whole
 
     def give_back(self) -> None:
-        if self._is_split:
+        if self._is_split and self._optimizer._split_by is not None:
             self._optimizer.state.update(self.whole_state())
             self._optimizer._split_by = None

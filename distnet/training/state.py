@@ -1,6 +1,7 @@
 """Where a run stands: what callbacks see, and what a checkpoint keeps beside the weights."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from .history import History
 
 @dataclass
 class State:
-    """Callbacks may change the model's weights and settings, the optimizer's settings, and the two stores."""
+    """What a callback is given. It may change the model, the optimizer and the two stores."""
 
     model: ParametricFunction
     optimizer: Optimizer
@@ -24,6 +25,9 @@ class State:
     snapshots: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # arrays that checkpoints keep
     resumed: bool = False
     figures: tuple[str, ...] = ()  # the names that `metrics` will have
+    _scorer: Callable[[Any], Any] | None = field(
+        default=None, repr=False
+    )  # while a hook runs: `score_rival` on every rank
 
     @property
     def step(self) -> int:
@@ -42,7 +46,7 @@ class Tally:
     reviewed_step: int = -1
     owes_review: bool = False  # the run was interrupted between a step and its validation
     is_stopped: bool = False  # by a callback
-    changes: dict[str, Any] = field(default_factory=dict)  # that callbacks made to settings
+    changes: dict[str, Any] = field(default_factory=dict)  # that callbacks made to settings, in format version 1
 
     @property
     def mean_loss(self) -> float:
