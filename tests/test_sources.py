@@ -304,3 +304,27 @@ def test_predict_refuses_an_out_that_cannot_hold_the_result(tmp_path):
     for out, message in ((np.zeros((202, 3)), "shape"), (np.zeros((203, 3), int), "floats"), (read_only, "writable")):
         with pytest.raises(ValueError, match=message):
             dn.predict(classifier().estimator, X, out=out)
+
+
+def test_nothing_is_read_while_a_callback_runs(monkeypatch):
+    monkeypatch.setattr(feed, "_MOST_BLOCK_STEPS", 1)
+    library, seen = threading.Lock(), []
+
+    class Slow(Counting):
+        def read(self, rows):
+            with library:
+                time.sleep(0.02)
+                return super().read(rows)
+
+    def look(state):
+        time.sleep(0.005)
+        seen.append(library.locked())
+
+    trained(Slow(X), Y, epochs=1, validate_every=1, callbacks=[look])
+    assert seen == [False] * 7
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    np.save(tmp_path / "x.npy", X)
+    np.testing.assert_array_equal(trained("~/x.npy", Y), trained(dn.Concatenated(["~/x.npy"]), Y))

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .stored import Decoder, is_store
+
 Batch = Any  # an array, or a tuple of arrays with equal row counts
 
 
@@ -34,8 +36,56 @@ def numeric(data: Any, name: str) -> np.ndarray:
     """`data` as an array of real numbers, without a copy where it is one already."""
     if type(data) is np.ndarray and data.dtype.kind in "fiub" and data.ndim:
         return data
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
-        raise ValueError(f"{name} has masked entries; fill them or drop their rows")
+    return unmasked(numeric_or_masked(data, name), name)
+
+
+def unmasked(array: np.ndarray, name: str, numbers: Any = None) -> np.ndarray:
+    """Refuse masked values where no weight can stand for them. `numbers` are the rows' numbers in the data."""
+    if not isinstance(array, np.ma.MaskedArray):
+        return array
+    if np.ma.is_masked(array):
+        row = int(np.ma.getmaskarray(array).reshape(len(array), -1).any(1).argmax())
+        raise ValueError(
+            f"{name} has masked entries or fill values, as in row {row if numbers is None else numbers[row]}. "
+            "Drop their rows, or say what stands for them, as with .filled(0) or xarray's .fillna(0)"
+        )
+    return np.asarray(array.data)
+
+
+def _holds_masks(rows: Any) -> bool:
+    kinds = set(map(type, rows))
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        return True
+    return not kinds.isdisjoint((list, tuple)) and any(_holds_masks(row) for row in rows if type(row) in (list, tuple))
+
+
+def _values_and_mask(rows: Any) -> tuple[Any, Any]:
+    if not isinstance(rows, list | tuple) or not rows:
+        return (0, True) if rows is np.ma.masked else (np.ma.getdata(rows), np.ma.getmaskarray(rows))
+    values, masks = zip(*map(_values_and_mask, rows), strict=True)
+    return values, masks
+
+
+def numeric_or_masked(data: Any, name: str) -> np.ndarray:
+    """As `numeric`, but a masked array where the data marks values as missing, be it in a list or a file."""
+    if type(data) is np.ndarray and data.dtype.kind in "fiub" and data.ndim:
+        return data
+    if is_store(data):
+        data = Decoder(data).read(slice(None))
+    if isinstance(data, np.ma.MaskedArray):
+        values = _plain(data.filled(0) if data.dtype == object else data.data, name)
+        return data if values.dtype == data.dtype else np.ma.MaskedArray(values, data.mask)
+    if isinstance(data, np.ndarray) and data.dtype == object and data.ndim:
+        data = data.tolist() if _holds_masks(data.ravel()) else data
+    if isinstance(data, list | tuple) and data and is_store(data[0]):
+        data = [numeric_or_masked(row, name) for row in data]
+    if isinstance(data, list | tuple) and _holds_masks(data):
+        rows, masks = _values_and_mask(data)
+        return np.ma.MaskedArray(_plain(rows, name), np.array(masks))
+    return _plain(data, name)
+
+
+def _plain(data: Any, name: str) -> np.ndarray:
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
     pandas = sys.modules.get("pandas")

@@ -15,6 +15,7 @@ class Metric:
     """A subclass writes `sums`, which are added up over all blocks and ranks, and `result`.
 
     With a cross-entropy loss, `prediction` holds probabilities whether or not the model ends in them.
+    A `sums` that takes `weights` gets one for each target. Any other is only shown targets whose weight is above 0.
     """
 
     name: str
@@ -27,9 +28,28 @@ class Metric:
         """Numbers, or an array of one fixed shape, for some of the rows."""
         raise NotImplementedError(f"{type(self).__name__} must define sums(prediction, target)")
 
+    def merge(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The sums of two sets of rows as one."""
+        return first + second
+
     def result(self, sums: np.ndarray) -> Any:
-        """By default, the first sum divided by the second."""
-        return float(sums[0] / sums[1])
+        """By default, the first sum divided by the second, or NaN if nothing had weight."""
+        if sums.shape[:1] != (2,):
+            raise TypeError(f"{type(self).__name__}.sums must return a total and a count, or else write result(sums)")
+        ratio = np.divide(sums[0], sums[1], out=np.full(sums.shape[1:], np.nan), where=sums[1] != 0)
+        return ratio if ratio.ndim else float(ratio)
+
+
+def _total_and_count(values: np.ndarray, weights: np.ndarray | None) -> tuple[Any, Any]:
+    if weights is None:
+        return np.count_nonzero(values) if values.dtype == bool else values.sum(), values.size
+    weights = weights.reshape(values.shape)
+    return (values * weights).sum(dtype=np.float64), weights.sum(dtype=np.float64)
+
+
+def _for_each(decisions: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+    """The weight of each decision, where targets are probabilities and each class has its copy."""
+    return weights if weights is None or weights.size == decisions.size else weights.min(-1)
 
 
 def _labels(prediction: np.ndarray, target: np.ndarray) -> np.ndarray:
@@ -51,23 +71,26 @@ class Accuracy(Metric):
             return prediction > 0.5, target.reshape(prediction.shape) > 0.5, 2
         return prediction.argmax(-1), _labels(prediction, target), prediction.shape[-1]
 
-    def sums(self, prediction: np.ndarray, target: np.ndarray) -> Any:
+    def sums(self, prediction: np.ndarray, target: np.ndarray, weights: np.ndarray | None = None) -> Any:
         predicted, true, _ = self._classes(prediction, target)
-        return np.count_nonzero(predicted == true), true.size
+        return _total_and_count(predicted == true, _for_each(true, weights))
 
 
 class ConfusionMatrix(Accuracy):
-    """Counts of rows, by true class (the matrix's rows) and predicted class (its columns)."""
+    """Counts of rows, or sums of their weights, by true class (the matrix's rows) and predicted class (its columns)."""
 
     name = "confusion_matrix"
 
-    def sums(self, prediction: np.ndarray, target: np.ndarray) -> Any:
+    def sums(self, prediction: np.ndarray, target: np.ndarray, weights: np.ndarray | None = None) -> Any:
         predicted, true, count = self._classes(prediction, target)
         cells = true.astype(np.int64) * count + predicted
-        return np.bincount(cells.ravel(), minlength=count * count).reshape(count, count)
+        weights = _for_each(true, weights)
+        return np.bincount(cells.ravel(), None if weights is None else weights.ravel(), count * count).reshape(
+            count, count
+        )
 
     def result(self, sums: np.ndarray) -> Any:
-        return sums.astype(np.int64)
+        return sums.astype(np.int64) if (sums == sums.round()).all() else sums
 
 
 class TopKAccuracy(Metric):
@@ -83,55 +106,68 @@ class TopKAccuracy(Metric):
         if isinstance(loss, BinaryCrossEntropy):
             raise ValueError(f"{self.name} ranks classes that exclude each other; with BinaryCrossEntropy use accuracy")
 
-    def sums(self, prediction: np.ndarray, target: np.ndarray) -> Any:
+    def sums(self, prediction: np.ndarray, target: np.ndarray, weights: np.ndarray | None = None) -> Any:
         labels = _labels(prediction, target).astype(np.int64)[..., None]
         own = np.take_along_axis(prediction, labels, -1)
         ahead = (prediction > own) | ((prediction == own) & (np.arange(prediction.shape[-1]) < labels))
-        return np.count_nonzero((ahead.sum(-1) < self.k) & ~np.isnan(own[..., 0])), labels.size
+        return _total_and_count((ahead.sum(-1) < self.k) & ~np.isnan(own[..., 0]), _for_each(labels, weights))
 
 
-def _errors(prediction: np.ndarray, target: np.ndarray) -> np.ndarray:
+def _errors(prediction: np.ndarray, target: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     if prediction.size != target.size:
         raise ShapeError(
             f"an error metric cannot compare outputs {batched(prediction.shape)} with targets {batched(target.shape)}"
         )
-    return np.subtract(prediction, target.reshape(prediction.shape), dtype=np.float64).reshape(len(target), -1)
+    errors = np.subtract(prediction, target.reshape(prediction.shape), dtype=np.float64).reshape(len(target), -1)
+    return errors if weights is None else np.where(weights.reshape(errors.shape) > 0, errors, 0)
 
 
 class MeanAbsoluteError(Metric):
     name = "mae"
 
-    def sums(self, prediction: np.ndarray, target: np.ndarray) -> Any:
-        return abs(_errors(prediction, target)).sum(), target.size
+    def sums(self, prediction: np.ndarray, target: np.ndarray, weights: np.ndarray | None = None) -> Any:
+        return _total_and_count(abs(_errors(prediction, target, weights)), weights)
 
 
 class RootMeanSquaredError(Metric):
     name = "rmse"
 
-    def sums(self, prediction: np.ndarray, target: np.ndarray) -> Any:
-        return np.square(_errors(prediction, target)).sum(), target.size
+    def sums(self, prediction: np.ndarray, target: np.ndarray, weights: np.ndarray | None = None) -> Any:
+        return _total_and_count(np.square(_errors(prediction, target, weights)), weights)
 
     def result(self, sums: np.ndarray) -> Any:
-        return float(np.sqrt(sums[0] / sums[1]))
+        return float(np.sqrt(super().result(sums)))
 
 
 class RSquared(Metric):
-    """1 - squared error / variance, averaged over the outputs. A constant target scores 1 if met, else 0."""
+    """1 - squared error / variance, averaged over the outputs that have weight.
+
+    A constant target scores 1 if met, else 0.
+    """
 
     name = "r2"
 
-    def start(self, loss: Loss, target: np.ndarray) -> None:
-        self._origin = target.astype(np.float64).ravel()  # squares about a real value keep their digits
+    def sums(self, prediction: np.ndarray, target: np.ndarray, weights: np.ndarray | None = None) -> Any:
+        """For each output: the weight, the squared error, the squares about the mean, and the mean in two parts."""
+        errors = _errors(prediction, target, weights)
+        weights = np.ones(errors.shape) if weights is None else weights.reshape(errors.shape).astype(np.float64)
+        target, weight = target.reshape(errors.shape).astype(np.float64), weights.sum(0)
+        # Differences from a real value keep their digits.
+        origin = np.where(weight > 0, np.take_along_axis(target, weights.argmax(0)[None], 0)[0], 0)
+        moved = np.where(weights > 0, target - origin, 0)
+        mean = (weights * moved).sum(0) / np.where(weight > 0, weight, 1)
+        return weight, (weights * errors**2).sum(0), (weights * (moved - mean) ** 2).sum(0), origin, mean
 
-    def sums(self, prediction: np.ndarray, target: np.ndarray) -> Any:
-        errors = _errors(prediction, target)
-        moved = target.reshape(errors.shape) - self._origin
-        return np.square(errors).sum(0), np.square(moved).sum(0), moved.sum(0), np.full(errors.shape[1], len(errors))
+    def merge(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        weight, errors, squares = first[:3] + second[:3]
+        origin, mean = np.where(first[0] > 0, first[3:], second[3:])
+        shift, share = second[3] - origin + second[4] - mean, second[0] / np.where(weight > 0, weight, 1)
+        return np.stack([weight, errors, squares + shift**2 * first[0] * share, origin, mean + shift * share])
 
     def result(self, sums: np.ndarray) -> Any:
-        errors, squares, total, count = sums
-        spread = squares - total * total / count
-        return float(np.where(spread > 0, 1 - errors / np.where(spread > 0, spread, 1), errors == 0).mean())
+        errors, spread = sums[1:3, sums[0] > 0]
+        scores = np.where(spread > 0, 1 - errors / np.where(spread > 0, spread, 1), errors == 0)
+        return float(scores.mean()) if len(scores) else float("nan")
 
 
 _BY_NAME = {kind.name: kind for kind in (Accuracy, ConfusionMatrix, MeanAbsoluteError, RootMeanSquaredError, RSquared)}

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Batch, is_several
+from ..core.arrays import Batch, is_several, unmasked
 from ..core.errors import MismatchError
+from ..core.names import Names, as_table, known_names, names_of
+from ..core.weights import matched, shape_with_rows, without_masks
 from ..distributed.communicator import Communicator, on_every_rank
-from .sources import ArraySource, as_source, is_path, read_rows
+from .sources import ArraySource, Repeated, Source, as_source, is_path, read_rows
 
-_FORM = ("first_row", "names", "input_count", "has_several", "has_targets", "has_weights")
+_FORM = ("first_row", "names", "input_count", "has_several", "has_targets", "has_weights", "axis_names")
 
 
 @dataclass
@@ -23,47 +25,124 @@ class LocalShard:
 
 
 class Dataset:
-    """`sources` holds each input, then the targets and the weights if there are any."""
+    """`sources` holds each input, then the targets and the weights if there are any.
 
-    def __init__(self, x: Any, y: Any = None, sample_weight: Any = None, label: str = "") -> None:
+    Named data is put in the order that `model` was trained on. A mask becomes weights as its rows are read, so some
+    rows may come with weights where none were given: `unpack` tells.
+    """
+
+    def __init__(self, x: Any, y: Any = None, sample_weight: Any = None, label: str = "", model: Any = None) -> None:
         self.is_local = isinstance(x, LocalShard)
         if self.is_local:
             if y is not None or sample_weight is not None:
                 raise TypeError("a LocalShard holds its own targets and weights: pass dn.LocalShard(x, y) alone")
             x, y, sample_weight = x.x, x.y, x.sample_weight
         self.has_several = is_several(x) or (isinstance(x, tuple) and any(map(is_path, x)))
-        given = {f"x[{index}]": item for index, item in enumerate(x)} if self.has_several else {"x": x}
-        self.input_count, self.label = len(given), label
-        given |= {name: item for name, item in (("y", y), ("sample_weight", sample_weight)) if item is not None}
-        self.names = [label + name for name in given]
-        self.sources = [as_source(item, name) for name, item in zip(self.names, given.values(), strict=True)]
+        inputs = [as_table(item) for item in (x if self.has_several else (x,))]
+        self.input_count, self.label, self._given = len(inputs), label, (inputs, y, sample_weight)
         self.has_targets, self.has_weights = y is not None, sample_weight is not None
-        self.local_rows = self.rows = len(self.sources[0])
+        names = [f"x[{index}]" for index in range(len(inputs))] if self.has_several else ["x"]
+        self.names = [label + name for name in names + ["y"] * self.has_targets + ["sample_weight"] * self.has_weights]
+        is_plain = all(isinstance(item, np.ndarray | None) for item in (*inputs, y))
+        self._open({} if is_plain or model is None else known_names(model, inputs))
+        self.rows = self.local_rows
         self.shard_sizes, self.first_rows = [self.rows], list[Any]()
+
+    def _open(self, known: Names) -> None:
+        is_empty_shard = self.is_local and hasattr(self._given[0][0], "__len__") and not len(self._given[0][0])
+        inputs, y, weights = self._given = self._given if is_empty_shard else matched(*self._given, known, self.label)
+        self.axis_names: Names = {"inputs": [names_of(item) for item in inputs], "targets": names_of(y)}
+        self.sources = [as_source(item, name) for item, name in zip(inputs, self.names, strict=False)]
+        self.local_rows = rows = len(self.sources[0])
+        for source, name in zip(self.sources, self.names, strict=False):
+            if isinstance(source, ArraySource) and isinstance(source.array, np.ma.MaskedArray):
+                source.array = unmasked(source.array, name)
+        if y is not None:
+            self.sources.append(as_source(y, self.names[self.input_count]).with_nan_masked())
+        if weights is not None:
+            self.sources.append(self._weights_source(as_source(weights, self.names[-1]).with_nan_masked()))
         for name, source in zip(self.names, self.sources, strict=True):
-            if len(source) != self.rows:
-                raise ValueError(f"{self.names[0]} has {self.rows} rows, but {name} has {len(source)}; they must match")
-        self.first_row = self.read(range(1)) if self.rows else []
+            if len(source) != rows:
+                hint = f" (one set of weights for all rows is {name}[None])" * name.endswith("sample_weight")
+                raise ValueError(
+                    f"{self.names[0]} has {rows} rows, but {name} has {len(source)}; they must match{hint}"
+                )
+        self.first_row = self.read(range(1)) if rows else []
+
+    def _weights_source(self, source: Source) -> Source:
+        shape = (
+            shape_with_rows(source.shape, self.sources[-1].shape, self.names[-1]) if self.local_rows else source.shape
+        )
+        if shape[0] != 1 and (self.local_rows or len(shape) < 2):
+            return source
+        if shape[0] != 1:
+            return ArraySource(np.empty((0, *shape[1:])))
+        row = np.ma.filled(read_rows(source, self.names[-1], range(len(source))), 0)
+        return Repeated(row.reshape(shape), self.local_rows)
+
+    def follow(self, other: Dataset, is_transformed: bool) -> None:
+        """Take the order of `other`'s names, unless a transform gives its rows another shape."""
+        pairs = zip(self.sources[: self.input_count + 1], other.sources, strict=False)
+        is_reshaped = is_transformed and any(sorted(ours.shape[1:]) != sorted(its.shape[1:]) for ours, its in pairs)
+        if self.local_rows and self.has_axis_names and not is_reshaped:
+            self._open(other.axis_names)
+
+    @property
+    def has_axis_names(self) -> bool:
+        return any(self.axis_names["inputs"]) or bool(self.axis_names["targets"])
 
     def read(self, rows: np.ndarray | range) -> list[np.ndarray]:
-        return [read_rows(source, name, rows) for source, name in zip(self.sources, self.names, strict=True)]
+        arrays = [read_rows(source, name, rows) for source, name in zip(self.sources, self.names, strict=True)]
+        return self.plain(arrays, rows)
+
+    def plain(self, arrays: list[np.ndarray], numbers: Any) -> list[np.ndarray]:
+        """The rows with these `numbers`, as read from each source, with masks turned into weights."""
+        if not any(isinstance(array, np.ma.MaskedArray) for array in arrays):
+            return arrays
+        inputs = [unmasked(arrays[index], self.names[index], numbers) for index in range(self.input_count)]
+        if not self.has_targets:
+            return inputs
+        y, weights = without_masks(*self.unpack(arrays)[1:])
+        return [*inputs, y] if weights is None else [*inputs, y, weights]
 
     def unpack(self, arrays: Any) -> tuple[Batch, Any, Any]:
-        """`(x, y, sample_weight)` from one array for each source."""
+        """`(x, y, sample_weight)` from the arrays of some rows."""
         count = self.input_count
         x = tuple(arrays[:count]) if self.has_several else arrays[0]
-        return x, arrays[count] if self.has_targets else None, arrays[-1] if self.has_weights else None
+        return (
+            x,
+            arrays[count] if self.has_targets else None,
+            arrays[-1] if len(arrays) > count + self.has_targets else None,
+        )
 
     def in_memory(self) -> list[np.ndarray | None]:
-        """The arrays that can be checked whole at little cost, and `None` for the others."""
+        """For each source, its array if that can be checked whole at little cost. It may be masked."""
         return [s.array if isinstance(s, ArraySource) and not s.mapped_tables() else None for s in self.sources]
 
+    def writable(self) -> dict[str, np.ndarray]:
+        """The memory behind the arrays of `in_memory`, through which their owner may change them."""
+        found = {}
+        for name, source, array in zip(self.names, self.sources, self.in_memory(), strict=True):
+            if array is not None:
+                found[name] = source.row if isinstance(source, Repeated) else np.ma.getdata(array)
+                if isinstance(array, np.ma.MaskedArray) and array.mask is not np.ma.nomask:
+                    found[f"the mask of {name}"] = array.mask
+        return found
+
     def join_shards(self, communicator: Communicator) -> None:
-        """Learn the other ranks' sizes. A rank with no rows borrows one to learn their form."""
+        """Learn the other ranks' sizes, and take the order of the first one's names.
+
+        A rank with no rows borrows one to learn their form.
+        """
         if not self.is_local:
             return
-        form = {name: row.shape[1:] for name, row in zip(self.names, self.first_row, strict=False)}
-        sizes, forms, firsts = zip(*communicator.all_gather((self.local_rows, form, self.first_row)), strict=True)
+        own = self.axis_names if self.local_rows and self.has_axis_names else None
+        sizes, forms, firsts, names = self._gather_forms(communicator, own)
+        named = list(filter(None, names))
+        if any(each != named[0] for each in named):
+            communicator.together(lambda: self._open(named[0]) if own else None)
+            sizes, forms, firsts, _ = self._gather_forms(communicator, None)
+        self.axis_names = named[0] if named else self.axis_names
         self.shard_sizes, self.rows, self.first_rows = list(sizes), sum(sizes), [each for each in firsts if each]
         filled = [rank for rank, rows in enumerate(sizes) if rows]
         if odd := [rank for rank in filled if forms[rank] != forms[filled[0]]]:
@@ -73,7 +152,11 @@ class Dataset:
             lent = communicator.share({name: getattr(self, name) for name in _FORM}, filled[0])
             if not self.local_rows:
                 vars(self).update(lent)
-                self.sources = [ArraySource(row[:0]) for row in self.first_row]
+                self.sources = [ArraySource(row[:0]) for row in self.first_row[: len(self.names)]]
+
+    def _gather_forms(self, communicator: Communicator, names: Names | None) -> Any:
+        form = {name: source.shape[1:] for name, source in zip(self.names, self.sources, strict=True)}
+        return zip(*communicator.all_gather((self.local_rows, form, self.first_row, names)), strict=True)
 
     def require_rows(self, with_targets: bool) -> None:
         if self.rows == 0:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from .dataset import Dataset
 from .order import Order
 from .prefetch import ChunkReader, PageAdvisor
-from .sources import ArraySource, read_rows
+from .sources import ArraySource, Repeated, read_rows
 
 _BLOCK_BYTES, _MOST_BLOCK_ROWS, _MOST_BLOCK_STEPS = 1 << 23, 1 << 15, 256
 
@@ -21,7 +21,7 @@ class Part(NamedTuple):
     rows: int
     first_row: int  # its place in the global batch
     numbers: Any  # of its rows in the data; with none, `arrays` hold one row to stand in
-    arrays: Sequence[np.ndarray]  # one for each source: its rows, or the whole table to gather them from
+    arrays: Sequence[np.ndarray]  # for `Dataset.unpack`: the rows, or the whole tables to gather them from
     is_table: bool = False
 
 
@@ -41,9 +41,27 @@ class Feed:
     def __init__(self, dataset: Dataset, order: Order, ranks: int, micro_batch_size: int | None, gathers: bool) -> None:
         self._dataset, self._order = dataset, order
         self._micro_batch_size = micro_batch_size or order.batch_size
+        self._gathers, self._is_outdated = gathers, False
+        self._needs_main_thread = any(source.needs_main_thread() for source in dataset.sources)
+        self._open()
+        self._advisor = PageAdvisor(dataset.sources)
+        self._reader_thread = ThreadPoolExecutor(1, "distnet-reader")  # starts with its first task
+        own_rows = max(
+            1, order.batch_size * dataset.local_rows // dataset.rows if dataset.is_local else order.batch_size // ranks
+        )
+        block_rows = min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // sum(source.row_bytes for source in dataset.sources))
+        self._block_places = order.batch_size * min(_MOST_BLOCK_STEPS, max(1, block_rows // own_rows))
+        self._coming: tuple[tuple[int, int], Callable[[], list[list[Part]]]] | None = None
+        self._reading: Future[Any] | None = None
+
+    def _open(self) -> None:
+        dataset = self._dataset
         tables = [source.table() if isinstance(source, ArraySource) else None for source in dataset.sources]
-        self._is_direct = all(table is not None for table in tables)
-        self._tables: Any = tuple(tables) if self._is_direct and gathers else None
+        self._is_direct = all(
+            table is not None or isinstance(source, Repeated)
+            for source, table in zip(dataset.sources, tables, strict=True)
+        )
+        self._tables: Any = tuple(tables) if self._gathers and all(table is not None for table in tables) else None
         self._readers: list[Callable[[np.ndarray], np.ndarray]] = []
         self._chunk_readers: list[ChunkReader] = []
         for source, name, table in zip(dataset.sources, dataset.names, tables, strict=True):
@@ -54,24 +72,31 @@ class Feed:
                 # A transform must see the type that was given.
                 plain = ArraySource(table) if table is not None and table.dtype == source.dtype else source
                 self._readers.append(functools.partial(read_rows, plain, name))
-        self._advisor = PageAdvisor(dataset.sources)
-        self._reader_thread = ThreadPoolExecutor(1, "distnet-reader")  # starts with its first task
-        own_rows = max(
-            1, order.batch_size * dataset.local_rows // dataset.rows if dataset.is_local else order.batch_size // ranks
-        )
-        block_rows = min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // sum(source.row_bytes for source in dataset.sources))
-        self._block_places = order.batch_size * min(_MOST_BLOCK_STEPS, max(1, block_rows // own_rows))
-        self._coming: tuple[tuple[int, int], Callable[[], list[list[Part]]]] | None = None
 
     def batches(self, epoch: int, place: int) -> Iterator[list[Part]]:
         """The parts of each batch from `place` to the end of the epoch."""
-        for start in range(place, self._dataset.rows, self._block_places):
-            is_prepared = self._coming and self._coming[0] == (epoch, start)
-            block = (self._coming[1] if self._coming and is_prepared else self._prepare(epoch, start))()
-            following = start + self._block_places
+        while place < self._dataset.rows:
+            is_prepared = self._coming and self._coming[0] == (epoch, place)
+            block = (self._coming[1] if self._coming and is_prepared else self._prepare(epoch, place))()
+            following = place + self._block_places
             key = (epoch, following) if following < self._dataset.rows else (epoch + 1, 0)
-            self._coming = key, self._prepare(*key)
-            yield from block
+            self._coming, self._is_outdated = (key, self._prepare(*key)), False
+            for parts in block:
+                yield parts
+                place += self._order.batch_size
+                if self._is_outdated:
+                    break
+
+    def wait(self) -> None:
+        """Return once no other thread is reading, so that users' code may call any library."""
+        if self._reading:
+            wait([self._reading])
+
+    def refresh(self) -> None:
+        """Forget the copies of the data, which has changed. The next batch is read anew."""
+        self.wait()
+        self._coming, self._is_outdated = None, True
+        self._open()
 
     def _prepare(self, epoch: int, start: int) -> Callable[[], list[list[Part]]]:
         size, total = self._order.batch_size, self._dataset.rows
@@ -86,16 +111,18 @@ class Feed:
             [starts == batch_starts, stops - starts, starts - batch_starts + before, ends - counts, ends], 1
         ).tolist()
         assemble = functools.partial(self._assemble, plan, numbers, begins_epoch=start == 0)
-        if self._advisor.is_needed():
+        if is_on_disk := self._advisor.is_needed():
             self._reader_thread.submit(self._advisor.announce, numbers)
-        elif self._is_direct:
+        if self._needs_main_thread or (self._is_direct and not is_on_disk):
             return assemble
-        return self._reader_thread.submit(assemble).result
+        self._reading = self._reader_thread.submit(assemble)
+        return self._reading.result
 
     def _assemble(self, plan: list[list[int]], numbers: np.ndarray, begins_epoch: bool) -> list[list[Part]]:
         for reader in self._chunk_readers if begins_epoch else ():
             reader.begin_epoch()
         arrays = [read(numbers) for read in self._readers] if self._tables is None and len(numbers) else []
+        arrays = self._dataset.plain(arrays, numbers)
         batches: list[list[Part]] = []
         for starts_batch, rows, first_row, start, stop in plan:
             if starts_batch:

@@ -9,7 +9,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from .sources import Source, places_by_run, read_rows
+from .sources import Source, places_by_run, put_rows, read_rows
 
 _CACHE_BYTES = 80 << 20  # for each source
 _BLOCKS_TO_STAY_ALERT, _RUN_BYTES = 16, 1 << 17
@@ -41,7 +41,7 @@ class ChunkReader:
                 self._bytes -= content.nbytes
             else:
                 content, unserved = read_rows(self._source, self._name, range(start, stop)), stop - start
-            result[places] = content[rows[places] - start]
+            result = put_rows(result, places, content[rows[places] - start])
             if unserved > len(places):
                 self._kept[chunk] = content, unserved - len(places)
                 self._bytes += content.nbytes

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.stored import Decoder, is_instance, is_netcdf, is_store, is_xarray
 from ..distributed.job import resolve
 from ..distributed.memory import shared_bytes
-from .sources import is_store
 
 _COPY_BYTES, _ALIGNMENT = 1 << 24, 64
 
@@ -36,15 +36,30 @@ class _Splitter(pickle.Pickler):
         self.arrays: list[np.ndarray] = []
 
     def persistent_id(self, value: Any) -> int | None:
-        is_file = is_store(value) and hasattr(value, "chunks")
-        if not (type(value) in (np.ndarray, np.memmap) or is_file) or value.dtype.hasobject:
+        if type(value) not in (np.ndarray, np.memmap) or value.dtype.hasobject:
             return None
         self.arrays.append(np.asarray(value))
         return len(self.arrays) - 1
 
     def reducer_override(self, value: Any) -> Any:
+        if is_xarray(value) or is_instance(value, "xarray", "Dataset"):
+            loaded = value.compute()
+            if hasattr(loaded, "set_close"):
+                loaded.set_close(None)  # or it would bring its open file along
+            return loaded.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if is_netcdf(value) or (is_store(value) and hasattr(value, "chunks")):
+            array = Decoder(value).read(slice(None)) if is_store(value) else value[...]
+            return np.asanyarray, (array if np.ma.is_masked(array) else np.asarray(array),)
+        if type(value) is np.ma.MaskedArray:
+            return _masked, (np.asarray(value.data), value.mask, value.fill_value)
+        if is_instance(value, "netCDF4", "Dataset"):
+            return dict, (value.variables | getattr(value, "groups", {}),)
         is_open_file = isinstance(value, Mapping) and not isinstance(value, dict)  # of .npz or HDF5
         return (dict, (list(value.items()),)) if is_open_file else NotImplemented
+
+
+def _masked(values: np.ndarray, mask: Any, fill_value: Any) -> np.ndarray:
+    return np.ma.MaskedArray(values, mask, fill_value=fill_value)
 
 
 def _split(value: Any) -> tuple[bytes, list[np.ndarray]]:

@@ -1,6 +1,6 @@
-"""Rows that can be read by number: arrays, memory maps, h5py and Zarr arrays, and users' own."""
+"""Rows that can be read by number: arrays, memory maps, HDF5, Zarr and NetCDF arrays, and users' own."""
 
-import math
+import copy
 import mmap
 import os
 import resource
@@ -8,50 +8,23 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ..core.arrays import numeric
+from ..core.arrays import numeric_or_masked
+from ..core.names import Named, Names, arranged, as_table, beside, names_of
+from ..core.stored import is_store, is_xarray
+from ..core.weights import masked_where_nan
 from ..distributed.memory import NodeMapping
 from ..kernels.lookup import can_take_from
+from .protocol import Source as Source
+from .protocol import Table
+from .stores import StoreSource
 
-Table = tuple[int, np.ndarray]  # an array that holds rows from some number on
 _MOST_BYTES_REORDERED = 1 << 25
 # Validation may read while the next training rows are fetched, and two sources may share one open file.
 _one_reader = threading.RLock()
-
-
-class Source:
-    """A subclass sets `shape` and `dtype` and writes `read`. Reads come from a second thread, one at a time.
-
-    If rows are cheaper to read in whole runs, as in a compressed file, it also sets `chunk_rows`.
-    """
-
-    shape: tuple[int, ...]
-    dtype: Any
-    chunk_rows: int | None = None
-
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        """The rows with these numbers, which are distinct and in increasing order."""
-        raise NotImplementedError(f"{type(self).__name__} must define read(rows)")
-
-    def read_range(self, start: int, stop: int) -> np.ndarray:
-        return np.array(self.read(np.arange(start, stop)))  # a copy, since `read` may use its buffer again
-
-    def chunk_edges(self) -> np.ndarray | None:
-        return np.append(np.arange(0, len(self), self.chunk_rows), len(self)) if self.chunk_rows else None
-
-    def mapped_tables(self) -> list[Table]:
-        """The memory maps behind this source, whose pages the kernel can be asked to fetch."""
-        return []
-
-    @property
-    def row_bytes(self) -> int:
-        return max(1, math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize)
-
-    def __len__(self) -> int:
-        return self.shape[0]
 
 
 def _maps_a_file(array: Any) -> bool:
@@ -61,8 +34,16 @@ def _maps_a_file(array: Any) -> bool:
 
 
 class ArraySource(Source):
-    def __init__(self, array: np.ndarray) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+    _reads_any_rows = True
+
+    def __init__(self, array: np.ndarray, nan_is_missing: bool = False) -> None:
+        self.array, self.shape, self.dtype, self._nan_is_missing = array, array.shape, array.dtype, nan_is_missing
+
+    def with_nan_masked(self) -> Source:
+        return ArraySource(masked_where_nan(self.array)) if self._nan_is_missing else self
+
+    def needs_main_thread(self) -> bool:
+        return False
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self.array[rows]
@@ -75,6 +56,8 @@ class ArraySource(Source):
 
     def table(self) -> np.ndarray | None:
         """The array as the gathering kernel reads it. Only a small one is converted whole for that."""
+        if isinstance(self.array, np.ma.MaskedArray):
+            return None
         table = self.array.view(np.uint8) if self.dtype == bool else self.array
         if can_take_from(table):
             return table
@@ -83,33 +66,27 @@ class ArraySource(Source):
         return np.require(table, kind, ("C", "A")) if table.size * kind.itemsize <= _MOST_BYTES_REORDERED else None
 
 
-class StoreSource(Source):
-    """Anything with a shape, a dtype and NumPy's indexing, which its own library reads."""
+class Repeated(ArraySource):
+    """One row that stands for all."""
 
-    def __init__(self, store: Any) -> None:
-        self._store, self.shape, self.dtype = store, tuple(store.shape), np.dtype(store.dtype)
-        first = (getattr(store, "chunks", None) or (None,))[0]
-        self.chunk_rows = first[0] if isinstance(first, tuple) else first
+    def __init__(self, row: np.ndarray, rows: int) -> None:
+        super().__init__(np.broadcast_to(row, (rows, *row.shape[1:])))
+        self.row = row
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        # In some versions of HDF5 a selection's time grows with the square of its length.
-        return np.concatenate([self._select(part) for part in np.array_split(rows, 1 + len(rows) // 256)])
+        return np.broadcast_to(self.row, (len(rows), *self.shape[1:]))
 
-    def read_range(self, start: int, stop: int) -> np.ndarray:
-        return self._select(slice(start, stop))
+    def mapped_tables(self) -> list[Table]:
+        return []
 
-    def _select(self, rows: np.ndarray | slice) -> np.ndarray:
-        return numeric(self._store[rows], "the stored array")
-
-
-def is_store(data: Any) -> bool:
-    """An array that stays in its file until it is sliced, unlike those of NumPy, pandas, SciPy or JAX."""
-    is_array = isinstance(getattr(data, "dtype", None), np.dtype) and bool(getattr(data, "shape", None))
-    return is_array and not any(hasattr(data, mark) for mark in ("__dlpack__", "iloc", "toarray"))
+    def table(self) -> np.ndarray | None:
+        return None
 
 
-class Concatenated(Source):
-    """Several arrays, `.npy` paths or sources, one after the other, as one source."""
+class Concatenated(Source, Named):
+    """Several arrays, `.npy` paths or sources, one after the other, as one source. Their names are matched."""
+
+    _reads_any_rows = True
 
     def __init__(self, *parts: Any) -> None:
         if len(parts) == 1 and isinstance(parts[0], Iterator | set):
@@ -119,7 +96,15 @@ class Concatenated(Source):
             raise FileNotFoundError(f"Concatenated was given no parts on host {socket.gethostname()}")
         names = [str(part) if is_path(part) else f"part {index}" for index, part in enumerate(parts)]
         _allow_open_files(sum(map(is_path, parts)))
-        self._parts = [(as_source(part, name), name) for part, name in zip(parts, names, strict=True)]
+        self._given = list(zip(map(as_table, parts), names, strict=True))
+        self._join(next((found for part, _ in self._given if (found := names_of(part)) and _has_rows(part)), {}), True)
+
+    def _join(self, wanted: Names, is_strict: bool) -> None:
+        given = [
+            (arranged(part, wanted, name, is_strict) if _has_rows(part) else part, name) for part, name in self._given
+        ]
+        self._names = next((found for part, _ in given if (found := names_of(part)) and _has_rows(part)), {})
+        self._given, self._parts = given, [(as_source(part, name), name) for part, name in given]
         filled = [pair for pair in self._parts if len(pair[0])] or self._parts[:1]
         first, first_name = filled[0]
         for part, name in filled:
@@ -129,10 +114,51 @@ class Concatenated(Source):
         self.shape = (int(self._edges[-1]), *first.shape[1:])
         self.dtype = np.result_type(*{np.dtype(part.dtype) for part, _ in filled})
 
+    def names(self) -> Names:
+        return self._names
+
+    def arranged(self, wanted: Names, name: str, is_strict: bool) -> Self:
+        if not self._names or wanted == self._names:
+            return self
+        if not all(names_of(part) for part, _ in self._given if _has_rows(part)):
+            sample = next(part for part, _ in self._given if names_of(part) and _has_rows(part))
+            if arranged(sample, wanted, name, is_strict) is not sample:
+                raise ValueError(f"the columns of {name} are in another order, and some of its parts have no names")
+        return self._of([(part, f"{own} of {name}") for part, own in self._given], wanted, is_strict)
+
+    def beside(self, name: str, others: dict[str, Any]) -> Self:
+        """Each part's rows are matched with those of the same part of arrays that are cut alike."""
+        alike = {
+            key: other._given
+            for key, other in others.items()
+            if isinstance(other, Concatenated) and np.array_equal(other._edges, self._edges)
+        }
+        given = [
+            (beside(part, f"{own} of {name}", {key: parts[index][0] for key, parts in alike.items()}), own)
+            for index, (part, own) in enumerate(self._given)
+        ]
+        return (
+            self if all(new[0] is old[0] for new, old in zip(given, self._given, strict=True)) else self._of(given, {})
+        )
+
+    def _of(self, given: list[tuple[Any, str]], wanted: Names, is_strict: bool = True) -> Self:
+        other = copy.copy(self)
+        other._given = given
+        other._join(wanted, is_strict)
+        return other
+
+    def with_nan_masked(self) -> Source:
+        other = copy.copy(self)
+        other._parts = [(part.with_nan_masked(), name) for part, name in self._parts]
+        return other
+
+    def needs_main_thread(self) -> bool:
+        return any(part.needs_main_thread() for part, _ in self._parts)
+
     def read(self, rows: np.ndarray) -> np.ndarray:
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for index, places in places_by_run(self._edges, rows):
-            result[places] = read_rows(*self._parts[index], rows[places] - self._edges[index])
+            result = put_rows(result, places, read_rows(*self._parts[index], rows[places] - self._edges[index]))
         return result
 
     def read_range(self, start: int, stop: int) -> np.ndarray:
@@ -140,7 +166,7 @@ class Concatenated(Source):
         for index in np.flatnonzero(np.diff(cuts)):
             first, last = cuts[index : index + 2]
             own = range(first - self._edges[index], last - self._edges[index])
-            result[first - start : last - start] = read_rows(*self._parts[index], own)
+            result = put_rows(result, slice(first - start, last - start), read_rows(*self._parts[index], own))
         return result
 
     def chunk_edges(self) -> np.ndarray | None:
@@ -157,12 +183,8 @@ class Concatenated(Source):
         return [(start + first, table) for start, (part, _) in starts for first, table in part.mapped_tables()]
 
 
-def places_by_run(edges: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """For each run between two edges that holds some of `rows`: its number, and where they are in `rows`."""
-    runs = np.searchsorted(edges, rows, "right") - 1
-    order = np.argsort(runs, kind="stable")
-    used, starts = np.unique(runs[order], return_index=True)
-    return zip(used.tolist(), np.split(order, starts[1:]), strict=False)
+def _has_rows(part: Any) -> bool:
+    return not hasattr(part, "__len__") or len(part) > 0
 
 
 def _allow_open_files(count: int) -> None:
@@ -171,6 +193,32 @@ def _allow_open_files(count: int) -> None:
     if count > soft // 4 > 0:
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard) if hard > 0 else soft + count, hard))
+
+
+def put_rows(result: np.ndarray, places: Any, rows: np.ndarray) -> np.ndarray:
+    """`result[places] = rows`. The result is returned, as a masked array once it has to be one."""
+    if isinstance(rows, np.ma.MaskedArray) and not isinstance(result, np.ma.MaskedArray):
+        result = np.ma.MaskedArray(result, False)
+    result[places] = rows
+    return result
+
+
+def runs_of(source: Source, rows: range, size: int) -> Iterator[range]:
+    """`rows` in runs of about `size`, which end where the source's chunks do."""
+    start, edges = rows.start, source.chunk_edges()
+    while start < rows.stop:
+        end = min(rows.stop, start + size)
+        end = end if edges is None else min(rows.stop, int(edges[np.searchsorted(edges, end)]))
+        yield range(start, end)
+        start = end
+
+
+def places_by_run(edges: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """For each run between two edges that holds some of `rows`: its number, and where they are in `rows`."""
+    runs = np.searchsorted(edges, rows, "right") - 1
+    order = np.argsort(runs, kind="stable")
+    used, starts = np.unique(runs[order], return_index=True)
+    return zip(used.tolist(), np.split(order, starts[1:]), strict=False)
 
 
 @contextmanager
@@ -190,7 +238,7 @@ def is_path(data: Any) -> bool:
 def _mapped_file(path: Any) -> np.ndarray:
     with _reading(str(path)):
         try:
-            return np.lib.format.open_memmap(path, "r")
+            return np.lib.format.open_memmap(os.path.expanduser(path), "r")
         except (ValueError, IsADirectoryError) as error:
             raise ValueError(
                 f"{path} is not a whole .npy file of numbers ({error}). "
@@ -203,8 +251,10 @@ def as_source(data: Any, name: str) -> Source:
         data = _mapped_file(data)
     elif isinstance(data, list) and data and is_path(data[0]) and str(data[0]).endswith(".npy"):
         raise TypeError(f"{name} is a list of files; pass dn.Concatenated({name}) to read them as one")
-    if not isinstance(data, Source):
-        data = StoreSource(data) if is_store(data) else ArraySource(numeric(data, name))
+    if is_xarray(data) and getattr(data, "variable", data)._in_memory:
+        data = ArraySource(numeric_or_masked(data, name), nan_is_missing=True)
+    elif not isinstance(data, Source):
+        data = StoreSource(data) if is_store(data) else ArraySource(numeric_or_masked(data, name))
     elif not (getattr(data, "shape", None) and hasattr(data, "dtype")):
         raise TypeError(f"{type(data).__name__} must set shape, whose first entry counts the rows, and dtype")
     if np.dtype(data.dtype).kind not in "fiub":
@@ -213,16 +263,20 @@ def as_source(data: Any, name: str) -> Source:
 
 
 def read_rows(source: Source, name: str, rows: np.ndarray | range) -> np.ndarray:
-    """Rows in any order, checked against what the source declared."""
-    if isinstance(source, ArraySource | Concatenated):
+    """Rows in any order, checked against what the source declared. They are masked where values are missing."""
+    if source._reads_any_rows:
         return source.read_range(rows.start, rows.stop) if isinstance(rows, range) else source.read(rows)
     distinct: Any
     distinct, places = (rows, slice(None)) if isinstance(rows, range) else np.unique(rows, return_inverse=True)
     with _reading(name):
         given: Any = source.read_range(rows.start, rows.stop) if isinstance(rows, range) else source.read(distinct)
-        result, dtype, shape = np.asarray(given), np.dtype(source.dtype), (len(distinct), *source.shape[1:])
+        result = numeric_or_masked(given, f"the rows of {name}")
+        result = result if np.ma.is_masked(result) else np.asarray(result)
+        dtype, shape = np.dtype(source.dtype), (len(distinct), *source.shape[1:])
         if result.shape != shape:
             raise ValueError(f"the source of {name} returned shape {result.shape}, not {shape}")
+        if result.dtype != dtype and isinstance(result, np.ma.MaskedArray):
+            result = np.ma.MaskedArray(result.filled(0), result.mask)  # what is masked need not fit the type
         converted = result.astype(dtype, copy=False)
         if dtype.kind != "f" and converted is not result and not np.array_equal(converted, result):
             raise TypeError(f"the source of {name} returned {result.dtype} values that its dtype, {dtype}, cannot hold")

@@ -1,17 +1,21 @@
 """Augmentation whose randomness belongs to each row's place in the global batch, not to a rank."""
 
+import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from ..core.arrays import map_batch, members, numeric, numeric_batch
+from ..core.arrays import map_batch, members, numeric_batch, numeric_or_masked
 from ..core.context import Context
+from ..core.weights import cleared, collapsed, weights_like, without_masks
 from ..kernels.randomness import derive_key
 from .dataset import Dataset
 from .feed import Part
+from .moving import moved_weights
 
-Transform = Callable[[Any, Any, "RowRandom"], Any]
+Transform = Callable[..., Any]  # (x, y, random) -> (x, y), or (x, y, weights, random) -> (x, y, weights)
 
 
 class RowRandom:
@@ -33,13 +37,46 @@ class RowRandom:
         return mean + scale * radius * np.cos(self.uniform(0, 2 * np.pi, shape))
 
 
+def _takes_weights(transform: Transform) -> bool:
+    """Whether it needs four arguments."""
+    if type(transform) is FunctionType and not hasattr(transform, "__wrapped__"):  # much quicker than a signature
+        return transform.__code__.co_argcount - len(transform.__defaults__ or ()) == 4
+    parameters = inspect.signature(transform).parameters.values()
+    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters) == 4
+
+
 def transformed(part: Part, dataset: Dataset, transform: Transform, seed: int, step: int) -> Part:
-    """`transform(x, y, random)` gets copies of this rank's rows, and returns `(x, y)`."""
+    """The transform gets copies of this rank's rows. Weights of pixels go where it moves their targets."""
     x, y, weights = dataset.unpack(part.arrays)
-    result = transform(map_batch(np.array, x), np.array(y), RowRandom(seed, step, part.first_row, len(y)))
-    if not (isinstance(result, tuple) and len(result) == 2):
-        raise TypeError("transform(x, y, random) must return (x, y)")
-    arrays = [*members(numeric_batch(result[0], "the transform's x")), numeric(result[1], "the transform's y")]
-    if len(arrays) != dataset.input_count + 1 or any(len(array) != len(y) for array in arrays):
-        raise ValueError("a transform must return as many inputs, and as many rows, as it was given")
-    return part._replace(arrays=arrays if weights is None else [*arrays, weights])
+
+    def call(*targets: np.ndarray) -> tuple[tuple[np.ndarray, ...], list[np.ndarray]]:
+        random = RowRandom(seed, step, part.first_row, len(y))
+        result = transform(map_batch(np.array, x), *map(np.array, targets), random)
+        if not (isinstance(result, tuple) and len(result) == 1 + len(targets)):
+            given = "x, y" if len(targets) == 1 else "x, y, weights"
+            raise TypeError(f"transform({given}, random) must return ({given})")
+        inputs = members(numeric_batch(result[0], "the transform's x"))
+        rest = [numeric_or_masked(item, "the transform's targets") for item in result[1:]]
+        if len(inputs) != dataset.input_count or any(len(array) != len(y) for array in (*inputs, *rest)):
+            raise ValueError("a transform must return as many inputs, and as many rows, as it was given")
+        return inputs, rest
+
+    def again(targets: np.ndarray) -> tuple[bool, np.ndarray]:
+        other_inputs, (found,) = call(targets)
+        pairs = zip(inputs, other_inputs, strict=True)
+        return all(np.array_equal(*pair) or np.array_equal(*pair, equal_nan=True) for pair in pairs), np.asarray(found)
+
+    if _takes_weights(transform):
+        spread = weights_like(np.ones(len(y)) if weights is None else weights.astype(np.float64), y.shape)
+        inputs, (result, weights) = call(cleared(y, spread), np.broadcast_to(spread, y.shape))
+        weights = collapsed(np.ma.filled(weights, 0))
+    elif weights is None or weights.ndim == 1 or (spread := weights_like(weights, y.shape)).size == len(y):
+        inputs, (result,) = call(y if weights is None else cleared(y, weights_like(weights, y.shape)))
+    else:
+        inputs, (result,) = call(y := cleared(y, spread))
+        is_valid = np.isfinite(spread).all() and spread.min() >= 0  # if not, the step refuses them
+        weights = (
+            collapsed(moved_weights(again, y, spread, np.asarray(result))) if is_valid else np.full(len(y), np.nan)
+        )
+    result, weights = without_masks(result, weights)
+    return part._replace(arrays=[*inputs, result] if weights is None else [*inputs, result, weights])

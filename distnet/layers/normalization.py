@@ -8,8 +8,9 @@ import numpy as np
 from ..core.arguments import real_number, whole_number
 from ..core.arrays import numeric
 from ..core.context import Backward, Context
-from ..core.inference import blocks
 from ..core.layer import Layer, Shapes
+from ..core.names import as_table, names_of
+from ..core.statistics import channel_statistics
 from ..kernels.elementwise import Operand, Summed, apply, converted, formula, identity, multiply, sum_columns, update
 from ..kernels.functions import sqrt
 from ..kernels.normalization import layer_norm, layer_norm_gradient
@@ -158,7 +159,6 @@ class Standardize(Layer):
     """
 
     input_axes = ("...", "channels")
-    _BLOCK_VALUES = 1 << 20
 
     def __init__(self, mean: Any, scale: Any) -> None:
         mean, scale = (numeric(np.atleast_1d(value), name) for name, value in (("mean", mean), ("scale", scale)))
@@ -176,18 +176,10 @@ class Standardize(Layer):
     @classmethod
     def from_data(cls, x: Any) -> Self:
         """From the mean and standard deviation of each channel. A constant channel gets a scale of 1."""
-        x = x if hasattr(x, "chunks") else numeric(x, "x")
-        if len(x.shape) < 2 or not math.prod(x.shape):
-            raise ValueError(f"x must have shape (rows, ..., channels) and hold data, not {x.shape}")
-        count, mean, squares = 0, np.zeros(x.shape[-1]), np.zeros(x.shape[-1])
-        origin = np.asarray(x[:1], np.float64).reshape(-1, x.shape[-1])[0]
-        for block in blocks(0, x.shape[0], max(1, cls._BLOCK_VALUES // math.prod(x.shape[1:]))):
-            values = np.asarray(x[block], np.float64, order="C").reshape(-1, x.shape[-1]) - origin
-            shift, share = values.mean(0) - mean, len(values) / (count + len(values))
-            squares += values.var(0) * len(values) + shift**2 * count * share
-            count, mean = count + len(values), mean + shift * share
-        deviation = np.sqrt(squares / count)
-        return cls(origin + mean, np.where(deviation == 0, 1, deviation))
+        layer = cls(*channel_statistics(x))
+        if names := names_of(as_table(x)):
+            vars(layer)["input_names"] = {"inputs": [names], "targets": {}}
+        return layer
 
     def settings(self) -> dict[str, Any]:
         return {"channels": self.channels}

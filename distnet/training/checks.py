@@ -7,9 +7,11 @@ import numpy as np
 from ..core import inference
 from ..core.arrays import Batch, shape_of
 from ..core.tree import walk
+from ..core.weights import cleared, only_weighted, without_masks
 from ..costs.cost import Cost
 from ..costs.cross_entropy import Classification
 from ..costs.metrics import AnyMetric, Metric
+from ..costs.weighing import metric_sums
 from ..data.dataset import Dataset
 from ..data.feed import Part
 
@@ -24,21 +26,60 @@ def estimate_shape(cost: Cost, x: Batch) -> Any:
     return shape_of(scores)
 
 
+def _check_targets(cost: Cost, shape: Any, y: np.ndarray, weights: np.ndarray | None) -> None:
+    """A target of weight 0 may hold anything."""
+    _check_weights(weights)
+    if len(counted := only_weighted(y, weights)):
+        cost.check_targets(shape, counted)
+    elif isinstance(shape[0], int):
+        cost.loss.target_shape((len(y), *shape[1:]), y.shape)
+
+
+def _check_weights(weights: np.ndarray | None) -> None:
+    if weights is not None and weights.size and not 0 <= weights.min() <= weights.max() < np.inf:
+        raise ValueError("sample_weight must be finite and not negative")
+
+
 def check_data(cost: Cost, dataset: Dataset, first_row: Any = None) -> None:
     """Shapes, and all targets that are in memory. `first_row` is given where a transform changes rows."""
     x, y, weights = dataset.unpack(first_row or dataset.first_row)
     shape = estimate_shape(cost, x)
-    cost.check_targets(shape, y, weights)
+    _check_targets(cost, shape, y, weights)
     if dataset.local_rows:
         _, all_y, all_weights = dataset.unpack(dataset.in_memory())
+        # Without their weights, there is no telling which targets count.
+        has_all = not first_row and all_y is not None and (all_weights is not None or not dataset.has_weights)
         for block in inference.blocks(0, dataset.local_rows, max(1, _BLOCK_VALUES // max(1, y.size))):
-            cost.check_targets(
-                shape,
-                y if first_row or all_y is None else all_y[block],
-                None if all_weights is None else all_weights[block],
-            )
+            weights = None if all_weights is None else np.ma.filled(all_weights[block], 0)
+            if has_all:
+                _check_targets(cost, shape, *without_masks(all_y[block], weights))
+            elif weights is not None:
+                _check_weights(weights)
+            else:
+                break
         if not first_row:
             _check_ids(cost, dataset)
+
+
+def remember_names(model: Any, dataset: Dataset, first_row: Any = None) -> None:
+    """Keep the data's names in the model, but for arrays whose shape a transform changed into `first_row`."""
+    if not dataset.has_axis_names:
+        return
+    known = vars(model).get("input_names") or {"inputs": [], "targets": {}}
+    earlier = known["inputs"] if len(known["inputs"]) == dataset.input_count else [{}] * dataset.input_count
+    given = [*dataset.axis_names["inputs"], dataset.axis_names["targets"]]
+    rows = zip(dataset.first_row, first_row or dataset.first_row, strict=False)
+    *inputs, targets = (
+        _completed(old, new) if before.shape == after.shape else old
+        for old, new, (before, after) in zip([*earlier, known["targets"]], given, rows, strict=False)
+    )
+    vars(model)["input_names"] = {"inputs": inputs, "targets": targets}
+
+
+def _completed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Columns that are merely numbered go by position, so the names that the model knew still hold."""
+    is_numbered = not any(isinstance(label, str) for label in new.get("columns", ()))
+    return old | new | ({"columns": old["columns"]} if is_numbered and "columns" in old else {})
 
 
 def _check_ids(cost: Cost, dataset: Dataset) -> None:
@@ -47,28 +88,34 @@ def _check_ids(cost: Cost, dataset: Dataset) -> None:
     looks_up = any(getattr(function, "takes_ids", False) and function.own_parameters for function in functions)
     if looks_up and all(function.is_built_in for function in functions):
         for extreme in (np.min, np.max):
-            pairs = zip(dataset.in_memory(), dataset.first_row, strict=True)
+            pairs = zip(dataset.in_memory()[: dataset.input_count], dataset.first_row, strict=False)
             row = [
                 first if whole is None or not first.size else extreme(whole, 0, keepdims=True) for whole, first in pairs
             ]
-            cost.scorer.output(dataset.unpack(row)[0])
+            cost.scorer.output(tuple(row) if dataset.has_several else row[0])
 
 
 def check_metrics(cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric]) -> None:
     """Try each `Metric` on one row, so that one which does not suit the data fails now and not after an epoch."""
-    x, y, _ = dataset.unpack(dataset.first_row)
+    x, y, weights = dataset.unpack(dataset.first_row)
     prediction = cost.estimator.output(x)
     if isinstance(cost.loss, Classification) and not cost.estimates_probabilities:
         prediction = cost.loss.probabilities(prediction)
     for metric in metrics.values():
         if isinstance(metric, Metric):
-            metric.start(cost.loss, y)
-            metric.sums(prediction, y.reshape(cost.loss.target_shape(prediction.shape, y.shape)))
+            metric.start(cost.loss, cleared(y, weights))
+            metric_sums(metric, prediction, y.reshape(cost.loss.target_shape(prediction.shape, y.shape)), weights)
 
 
 def first_non_finite(dataset: Dataset, arrays: Any, numbers: Any, dtype: np.dtype) -> str | None:
-    """`numbers` are the rows' numbers in the data."""
-    for name, array in zip(dataset.names, arrays, strict=True):
+    """`numbers` are the rows' numbers in the data. An array that is not at hand is `None`."""
+    arrays, (_, y, weights) = list(arrays), dataset.unpack(arrays)
+    if weights is not None:
+        arrays[-1] = weights = np.ma.filled(weights, 0)
+    if y is not None:
+        is_known = weights is not None or not dataset.has_weights
+        arrays[dataset.input_count] = cleared(np.ma.filled(y, 0), weights) if is_known else None
+    for name, array in zip(dataset.names, arrays, strict=False):
         if array is not None and array.dtype.kind == "f" and array.size:
             limit = np.finfo(dtype).max.astype(np.float64)
             if not -limit <= array.min() <= array.max() <= limit:
@@ -86,7 +133,7 @@ def blame_rows(cost: Cost, dataset: Dataset, part: Part) -> str | None:
         return found
     x, y, weights = dataset.unpack([array[:1] for array in arrays])[0], *dataset.unpack(arrays)[1:]
     try:
-        cost.check_targets(estimate_shape(cost, x), y, weights)
+        _check_targets(cost, estimate_shape(cost, x), y, weights)
     except ValueError as error:
         return str(error)
     return None

@@ -12,19 +12,21 @@ import numpy as np
 
 from ..core import inference
 from ..core.arguments import instance
-from ..core.arrays import Batch, even_edge, like_batch, map_batch, members
+from ..core.arrays import Batch, even_edge, input_types, like_batch, map_batch, members
 from ..core.context import Backward, Context, no_gradient
 from ..core.errors import ShapeError
 from ..core.function import ParametricFunction
 from ..core.layer import Layer
 from ..core.settings import describe_model
+from ..core.weights import cleared
 from ..costs.cost import Cost
 from ..costs.cross_entropy import Classification
 from ..costs.metrics import AnyMetric, Metric, named_metrics
+from ..costs.weighing import function_result, joined_weights, metric_sums
 from ..data.dataset import Dataset
 from ..data.feed import Part
 from ..data.fingerprint import fingerprint, require_agreement, sampled_sums
-from ..data.sources import ArraySource
+from ..data.sources import ArraySource, runs_of
 from ..distributed.communicator import SINGLE, Communicator
 from ..distributed.job import resolve
 from ..kernels.elementwise import assign
@@ -37,14 +39,10 @@ _ROUND_BYTES, _READ_BYTES = 1 << 24, 1 << 23
 def _blocks(dataset: Dataset, start: int, stop: int, block_rows: int) -> Iterator[tuple[range, list[np.ndarray]]]:
     """Rows in order. They are read in larger runs that end where the source's chunks do."""
     widest = max(dataset.sources, key=lambda source: source.row_bytes)
-    edges, run_rows = widest.chunk_edges(), max(1, _READ_BYTES // widest.row_bytes // block_rows) * block_rows
-    while start < stop:
-        end = min(stop, start + run_rows)
-        end = end if edges is None else min(stop, int(edges[np.searchsorted(edges, end)]))
-        arrays = dataset.read(range(start, end))
-        for block in inference.blocks(0, end - start, block_rows):
-            yield range(start + block.start, start + block.stop), [array[block] for array in arrays]
-        start = end
+    for run in runs_of(widest, range(start, stop), max(1, _READ_BYTES // widest.row_bytes // block_rows) * block_rows):
+        arrays = dataset.read(run)
+        for block in inference.blocks(0, len(run), block_rows):
+            yield run[block], [array[block] for array in arrays]
 
 
 def _agree(communicator: Communicator, dataset: Dataset, model: ParametricFunction, settings: dict[str, Any]) -> None:
@@ -64,17 +62,19 @@ class _Scoring(Layer):
 
     def __init__(self, cost: Cost, dataset: Dataset) -> None:
         self.scorer, self._cost = cost.scorer, weakref.ref(cost)
-        self._form = dataset.has_several, dataset.input_count, dataset.has_weights
+        self._form = dataset.has_several, dataset.input_count
 
     def trace(self, batch: Batch, context: Context) -> tuple[Batch, Backward]:
-        cost, (has_several, count, has_weights) = self._cost(), self._form
+        cost, (has_several, count) = self._cost(), self._form
         assert cost is not None
-        x = batch[:count] if has_several else context.real(batch[0]) if batch[0].dtype.kind == "f" else batch[0]
+        x = batch[:count] if has_several else batch[0]
+        if not has_several and input_types(x, context.dtype) == (context.dtype,):
+            x = context.real(x)
         scores = context.call("", self.scorer, x)[0]
         y = batch[count]
         y = context.real(y) if cost.loss.target_type(y.dtype, context.dtype) == context.dtype else y
         sums = assign(empty((2,), np.float64), 0.0)
-        cost.measure(scores, y, context.real(batch[-1]) if has_weights else None, 1, sums)
+        cost.measure(scores, y, context.real(batch[-1]) if len(batch) > count + 1 else None, 1, sums)
         is_logits = isinstance(cost.loss, Classification) and not cost.scores_probabilities
         prediction = cost.loss.probabilities(scores) if is_logits else scores
         ranking = scores if getattr(cost.loss, "normalization", None) == "softmax" else prediction
@@ -84,32 +84,56 @@ class _Scoring(Layer):
 _scorings: weakref.WeakKeyDictionary[Cost, dict[Any, _Scoring]] = weakref.WeakKeyDictionary()
 
 
+def _merged(metric: Metric, first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
+    if first is None or second is None:
+        return second if first is None else first
+    if first.shape != second.shape:
+        raise ShapeError(
+            f"{type(metric).__name__}.sums gave shapes {first.shape} and {second.shape}; it must sum over the rows"
+        )
+    return metric.merge(first, second)
+
+
+def _over_ranks(metric: Metric, own: np.ndarray | None, communicator: Communicator) -> np.ndarray | None:
+    if communicator.size == 1:
+        return own
+    if type(metric).merge is Metric.merge:
+        shapes = set(communicator.all_gather(None if own is None else own.shape)) - {None}
+        if len(shapes) == 1:
+            communicator.sum_in_place(total := np.zeros(shapes.pop()) if own is None else own)
+            return total
+    each = communicator.all_gather(own)
+    return communicator.together(lambda: functools.reduce(functools.partial(_merged, metric), each))
+
+
 def _score_own_rows(
     cost: Cost, dataset: Dataset, rows: range, metrics: dict[str, AnyMetric]
 ) -> tuple[list[Any], list[Any]]:
-    """The sums for the loss and for each `Metric`, and the predictions and targets that functions need."""
-    scorings, form = _scorings.setdefault(cost, {}), (dataset.has_several, dataset.input_count, dataset.has_weights)
+    """The sums for the loss and for each `Metric`, and the predictions, targets and weights that functions need."""
+    scorings, form = _scorings.setdefault(cost, {}), (dataset.has_several, dataset.input_count)
     scoring = scorings.get(form) or scorings.setdefault(form, _Scoring(cost, dataset))
     additive = [metric for metric in metrics.values() if isinstance(metric, Metric)]
     for metric in additive:
-        metric.start(cost.loss, dataset.first_row[dataset.input_count])
-    totals: list[Any] = []
+        metric.start(cost.loss, cleared(*dataset.unpack((dataset.first_rows or [dataset.first_row])[0])[1:]))
+    totals: list[Any] = [np.zeros(2), *(None for _ in additive)]
+    is_checked = False
     kept, runner = [], inference.acquire(scoring)
     size = runner.measure(scoring, tuple(dataset.first_row))[0]
-    # A rank with no rows scores one all the same, to learn the shapes of the sums.
-    for numbers, arrays in _blocks(dataset, rows.start, rows.stop, size) if rows else [(rows, dataset.first_row)]:
+    for numbers, arrays in _blocks(dataset, rows.start, rows.stop, size):
         sums, prediction, ranking = runner.run(scoring, tuple(arrays))
         if not math.isfinite(sums[0]) and (blame := blame_rows(cost, dataset, Part(0, 0, numbers, arrays))):
             raise ValueError(blame)
-        if not totals:
+        if not is_checked:
             cost.check_scores(ranking)
-        y = arrays[dataset.input_count]
+            is_checked = True
+        _, y, weights = dataset.unpack(arrays)
         y = y.reshape(cost.loss.target_shape(prediction.shape, y.shape))  # so that no metric broadcasts
-        found = [sums, *(metric.sums(ranking if metric.ranks_classes else prediction, y) for metric in additive)]
-        found = [np.array(each, np.float64) if numbers else np.zeros(np.shape(each)) for each in found]
-        totals = [total + each for total, each in zip(totals, found, strict=True)] if totals else found
-        if len(additive) < len(metrics) and numbers:
-            kept.append((prediction.copy(), np.array(y)))
+        totals[0] += sums
+        for index, metric in enumerate(additive, 1):
+            found = metric_sums(metric, ranking if metric.ranks_classes else prediction, y, weights)
+            totals[index] = _merged(metric, totals[index], found)
+        if len(additive) < len(metrics):
+            kept.append((prediction.copy(), np.array(y), weights))
     inference.release(scoring, runner)
     return totals, kept
 
@@ -118,24 +142,21 @@ def score(cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric], communica
     rank, size = (0, 1) if dataset.is_local else (communicator.rank, communicator.size)
     rows = range(even_edge(dataset.local_rows, rank, size), even_edge(dataset.local_rows, rank + 1, size))
     totals, kept = communicator.together(lambda: _score_own_rows(cost, dataset, rows, metrics))
-    for total in totals:
-        communicator.sum_in_place(total)
+    communicator.sum_in_place(totals[0])
     (loss, weight), sums = totals[0].tolist(), iter(totals[1:])
     results: dict[str, Any] = {"loss": loss / weight if weight else 0.0}
-    whole: list[np.ndarray] = []
+    whole: list[Any] = []
     for name, metric in metrics.items():
         if isinstance(metric, Metric):
-            results[name] = metric.result(next(sums))
+            total = _over_ranks(metric, next(sums), communicator)
+            results[name] = math.nan if total is None else metric.result(total)
             continue
         if not whole:
-            pairs = itertools.chain.from_iterable(communicator.all_gather(kept))
-            whole = list(map(np.concatenate, zip(*pairs, strict=True)))
-        results[name] = communicator.on_first_rank(functools.partial(_mean_of, metric, *whole), patiently=True)
+            predictions, targets, weights = zip(*itertools.chain(*communicator.all_gather(kept)), strict=True)
+            whole = [np.concatenate(predictions), np.concatenate(targets), joined_weights(targets, weights)]
+        compute = functools.partial(function_result, name, metric, *whole)
+        results[name] = communicator.on_first_rank(compute, patiently=True)
     return results
-
-
-def _mean_of(metric: Any, prediction: np.ndarray, y: np.ndarray) -> float:
-    return float(np.mean(metric(prediction, y)))
 
 
 def evaluate(
@@ -148,15 +169,15 @@ def evaluate(
     comm: Any = None,
     stall_timeout: float | None = None,
 ) -> dict[str, Any]:
-    """`{"loss": ..., metric: ...}` over exactly these rows, on every rank. Weights count in the loss alone."""
+    """`{"loss": ..., metric: ...}` over exactly these rows, on every rank."""
     communicator = resolve(comm)
     named = named_metrics(metrics, instance("cost", cost, Cost, "dn.Cost(model, dn.MSE())").loss)
     if communicator.size == 1:
-        dataset = Dataset(x, y, sample_weight)
+        dataset = Dataset(x, y, sample_weight, model=cost.estimator)
         dataset.require_rows(with_targets=True)
         return score(cost, dataset, named, communicator)
     with communicator.operation("evaluate", stall_timeout):
-        dataset = communicator.together(lambda: Dataset(x, y, sample_weight))
+        dataset = communicator.together(lambda: Dataset(x, y, sample_weight, model=cost.estimator))
         _agree(communicator, dataset, cost.estimator, cost.settings() | {"metrics": list(named)})
         communicator.together(lambda: dataset.require_rows(with_targets=True))
         return score(cost, dataset, named, communicator)
@@ -175,7 +196,7 @@ def predict(
     if communicator.size == 1 and out is None and type(x) is np.ndarray and x.ndim and len(x) <= 2:
         return model.output(x)
     with communicator.operation("predict", stall_timeout):
-        dataset = communicator.together(lambda: Dataset(x))
+        dataset = communicator.together(lambda: Dataset(x, model=model))
         if communicator.size > 1:
             _agree(communicator, dataset, model, describe_model(model))
         if dataset.is_local:
