@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .stored import Decoder, is_store
+from .stored import Decoder, is_instance, is_store
 
 Batch = Any  # an array, or a tuple of arrays with equal row counts
 
@@ -86,6 +86,8 @@ def numeric_or_masked(data: Any, name: str) -> np.ndarray:
 
 
 def _plain(data: Any, name: str) -> np.ndarray:
+    if is_instance(data, "netCDF4", "Dataset") or is_instance(data, "xarray", "Dataset"):
+        raise TypeError(f"{name} is a whole data set; pass one of its variables, or xarray's .to_dataarray()")
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
     pandas = sys.modules.get("pandas")

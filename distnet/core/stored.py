@@ -27,6 +27,8 @@ def is_store(data: Any) -> bool:
     """An array that is read by slicing it, unlike those of NumPy, pandas, SciPy or JAX."""
     if is_xarray(data):
         return data.ndim > 0
+    if is_instance(data, "netCDF4", "Dataset"):  # it answers unknown attributes with a KeyError
+        return False
     is_array = isinstance(getattr(data, "dtype", None), np.dtype) and bool(getattr(data, "shape", None))
     return is_array and not any(hasattr(data, mark) for mark in ("__dlpack__", "iloc", "toarray"))
 
