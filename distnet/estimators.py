@@ -1,7 +1,10 @@
 """scikit-learn estimators over `fit`, with the settings of its own multi-layer perceptrons."""
 
+import copy
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -23,6 +26,7 @@ from .costs.regularizers import L2
 from .data.sources import Source
 from .distributed.communicator import SINGLE
 from .distributed.job import resolve
+from .formats.model_file import arrays_of, set_arrays
 from .layers.activations import GELU, Identity, ReLU, Sigmoid, SiLU, Tanh
 from .layers.dense import Dense
 from .layers.dropout import Dropout
@@ -72,7 +76,7 @@ class _Perceptron(BaseEstimator):
     momentum: float = 0.9
     max_iter: int = 200
     tol: float = 1e-4
-    n_iter_no_change: int = 10
+    n_iter_no_change: float = 10
     early_stopping: bool = False
     validation_fraction: float = 0.1
     shuffle: bool = True
@@ -89,6 +93,24 @@ class _Perceptron(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
+
+    @contextmanager
+    def _all_or_nothing(self, goes_on: bool) -> Iterator[None]:
+        """A fit that fails or is interrupted leaves the estimator as it was, with its classes, columns and weights."""
+        before = dict(vars(self))
+        if goes_on:
+            weights, optimizer = copy.deepcopy(arrays_of(self.model_)), vars(self._optimizer)
+            progress = optimizer | {"state": copy.deepcopy(self._optimizer.state)}
+        try:
+            yield
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            if goes_on:
+                set_arrays(self.model_, weights)
+                optimizer.clear()
+                optimizer.update(progress)
+            raise
 
     def _network(self, x: Any, outputs: int) -> Sequential:
         # float32 is twice as fast, which is worth its rounding unless the fit is over in an instant.
@@ -114,8 +136,10 @@ class _Perceptron(BaseEstimator):
             raise ValueError("sample_weight is zero for every row; at least one weight must be above zero")
         communicator = resolve(None) if flag("distributed", self.distributed) else SINGLE
         seed = communicator.broadcast(int(check_random_state(self.random_state).randint(1 << 31)))
-        model = self.model_ if goes_on else self._network(x, outputs).initialize(seed)
-        optimizer = self._optimizer if goes_on else self._new_optimizer()
+        if goes_on:
+            model, optimizer = self.model_, self._optimizer
+        else:
+            model, optimizer = self._network(x, outputs).initialize(seed), self._new_optimizer()
         optimizer.learning_rate = self.learning_rate_init
 
         data, held_out, monitor = [x, y] if weights is None else [x, y, weights], None, "loss"
@@ -131,9 +155,11 @@ class _Perceptron(BaseEstimator):
         size = min(size, len(data[1]))
         # scikit-learn divides the penalty by the batch's weight.
         penalty = real_number("alpha", self.alpha, least=0) / (size * (1 if weights is None else weights.mean()))
+        epochs = 1 if once else whole_number("max_iter", self.max_iter)
+        is_patient = self.n_iter_no_change == math.inf
         stopping = EarlyStopping(
             monitor,
-            whole_number("n_iter_no_change", self.n_iter_no_change) + 1,
+            epochs + 1 if is_patient else whole_number("n_iter_no_change", self.n_iter_no_change) + 1,
             min_delta=real_number("tol", self.tol, least=0),
             restore_best_weights=held_out is not None,
         )
@@ -144,7 +170,7 @@ class _Perceptron(BaseEstimator):
             sample_weight=weights,
             optimizer=optimizer,
             batch_size=size,
-            epochs=1 if once else whole_number("max_iter", self.max_iter),
+            epochs=epochs,
             seed=seed,
             shuffle=self.shuffle,
             validation_data=held_out,
@@ -184,7 +210,8 @@ class DistnetClassifier(ClassifierMixin, _Perceptron):
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        return self._fit(X, y, sample_weight, None, self.warm_start and hasattr(self, "model_"), once=False)
+        with self._all_or_nothing(goes_on := self.warm_start and hasattr(self, "model_")):
+            return self._fit(X, y, sample_weight, None, goes_on, once=False)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One epoch on these rows. The first call lists all `classes`."""
@@ -192,7 +219,8 @@ class DistnetClassifier(ClassifierMixin, _Perceptron):
             raise ValueError("classes must be passed on the first call to partial_fit")
         if self.class_weight == "balanced":
             raise ValueError('partial_fit sees too few rows for class_weight="balanced"; give a weight for each class')
-        return self._fit(X, y, sample_weight, classes, hasattr(self, "model_"), once=True)
+        with self._all_or_nothing(goes_on := hasattr(self, "model_")):
+            return self._fit(X, y, sample_weight, classes, goes_on, once=True)
 
     def _fit(self, x: Any, y: Any, sample_weight: Any, classes: Any, goes_on: bool, once: bool) -> Self:
         x, y = validate_data(self, x, y, reset=not goes_on, multi_output=True, **_INPUTS)
@@ -255,11 +283,13 @@ class DistnetRegressor(RegressorMixin, _Perceptron):
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        return self._fit(X, y, sample_weight, self.warm_start and hasattr(self, "model_"), once=False)
+        with self._all_or_nothing(goes_on := self.warm_start and hasattr(self, "model_")):
+            return self._fit(X, y, sample_weight, goes_on, once=False)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch on these rows."""
-        return self._fit(X, y, sample_weight, hasattr(self, "model_"), once=True)
+        with self._all_or_nothing(goes_on := hasattr(self, "model_")):
+            return self._fit(X, y, sample_weight, goes_on, once=True)
 
     def _fit(self, x: Any, y: Any, sample_weight: Any, goes_on: bool, once: bool) -> Self:
         x, y = validate_data(self, x, y, reset=not goes_on, multi_output=True, y_numeric=True, **_INPUTS)

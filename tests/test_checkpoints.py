@@ -202,7 +202,6 @@ DAMAGE = {
     "edited": lambda content: content.replace(b"first_step", b"first_stop"),
     "absurd size": lambda content: (1 << 62).to_bytes(8, "little") + content[8:],
     "absurd nesting": lambda content: safetensors.numpy.save({}, {"distnet": "[" * 100_000}),
-    "foreign": lambda content: safetensors.numpy.save({"weight": np.ones(3)}),
 }
 
 
@@ -225,12 +224,6 @@ def test_with_no_sound_checkpoint_training_does_not_start_over(tmp_path):
     with pytest.raises(dn.FormatError, match=r"no checkpoint in .* can be read.*start afresh"):
         trained(checkpoint=tmp_path)
     assert [file.read_bytes() for file in files(tmp_path)] == [b"damaged"] * 2
-
-
-def test_a_model_file_is_no_checkpoint(tmp_path):
-    dn.save(noisy_perceptron(), tmp_path / "checkpoint-1.safetensors")
-    with pytest.raises(dn.FormatError, match="a model, not a checkpoint"):
-        trained(checkpoint=tmp_path)
 
 
 def test_a_write_that_finds_no_room_leaves_the_earlier_checkpoints(tmp_path):

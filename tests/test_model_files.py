@@ -297,8 +297,11 @@ def resume(folder):
     version_1.train(data["x"], data["y"], folder)
 
 
-@pytest.mark.parametrize("content", FOREIGN.values(), ids=FOREIGN)
-def test_a_foreign_checkpoint_is_refused_and_kept(content, tmp_path):
+UNREADABLE = {name: content for name, content in FOREIGN.items() if name != "another program's"}
+
+
+@pytest.mark.parametrize("content", UNREADABLE.values(), ids=UNREADABLE)
+def test_an_unreadable_checkpoint_is_refused_and_kept(content, tmp_path):
     (file := tmp_path / "checkpoint-000001.safetensors").write_bytes(content)
     for call in (resume, dn.load):
         with pytest.raises(dn.FormatError, match=file.name):

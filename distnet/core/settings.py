@@ -1,7 +1,7 @@
 """The plain settings of users' and built-in objects, as JSON: to compare, share and keep them."""
 
 import numbers
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -33,17 +33,27 @@ def describe(item: object) -> str:
     return f"{type(item).__name__}({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
 
 
+def is_registered(function: ParametricFunction) -> TypeGuard[Layer]:
+    """Whether a file can name its class: a built-in layer, but not a user's subclass of one."""
+    return isinstance(function, Layer) and Layer.by_name.get(type(function).__name__) is type(function)
+
+
+def _computes_as_built_in(function: ParametricFunction) -> bool:
+    """A subclass that only chooses the settings, as one of `Sequential` does, is described by them too."""
+    kinds = type(function).__mro__
+    added = kinds[: next((at for at, kind in enumerate(kinds) if Layer.by_name.get(kind.__name__) is kind), 0)]
+    is_rewritten = any(vars(kind).keys() & {"compute", "forward", "output", "gradients"} for kind in added)
+    return is_registered(function) or (bool(added) and not is_rewritten)
+
+
 def describe_model(model: ParametricFunction) -> dict[str, Any]:
     """A user's layer counts by its class and arrays, since its attributes may be mere state."""
     description: dict[str, Any] = {"model dtype": str(model.dtype), "frozen parameters": sorted(model.frozen)}
     for prefix, function in walk(model):
         shapes = {name: array.shape for name, array in (function.own_parameters | function.own_buffers).items()}
-        wiring = [(step.name, *step.sources) for step in getattr(function, "steps", ())] if function.is_built_in else ""
-        name = (
-            repr(function)
-            if isinstance(function, Layer) and function.is_built_in
-            else f"{type(function).__name__} {shapes}"
-        )
+        has_settings = _computes_as_built_in(function)
+        wiring = [(step.name, *step.sources) for step in getattr(function, "steps", ())] if has_settings else ""
+        name = repr(function) if has_settings else f"{type(function).__name__} {shapes}"
         description[f"model layer {prefix[:-1]}" if prefix else "model"] = name
         if wiring:
             description[f"wiring of model {prefix[:-1]}".strip()] = str(wiring)

@@ -1,13 +1,16 @@
 """A model's structure as JSON: a list of layers, each after those that it holds."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
+from ..core import layer as layer_module
 from ..core.arguments import float_type
 from ..core.function import ParametricFunction
 from ..core.layer import Layer
+from ..core.settings import is_registered
 from ..core.tree import walk
 from ..kernels.runtime.workspace import aligned_zeros
 
@@ -19,6 +22,10 @@ class OwnLayerError(ValueError):
     """The file names a layer whose code only the user's script has."""
 
 
+class LimitError(ValueError):
+    """The model is sound, but larger than a file may ask to have built."""
+
+
 def describe(model: ParametricFunction) -> dict[str, Any]:
     layers: list[dict[str, Any]] = []
     numbers: dict[int, int] = {}
@@ -27,7 +34,7 @@ def describe(model: ParametricFunction) -> dict[str, Any]:
         if id(function) not in numbers:
             name = type(function).__name__
             entry: dict[str, Any] = {"type": name, "users_own": True}
-            if isinstance(function, Layer) and Layer.by_name.get(name) is type(function):
+            if is_registered(function):
                 entry = {"type": name, "settings": function.settings(), "parts": list(map(visit, function.parts()))}
             numbers[id(function)] = len(layers)
             layers.append(entry)
@@ -41,7 +48,7 @@ def _largest_number(value: Any) -> int:
     if isinstance(value, dict | list):
         return max(map(_largest_number, value.values() if isinstance(value, dict) else value), default=0)
     if isinstance(value, str) and len(value) > LONGEST_NAME:
-        raise ValueError(f"it has a name of {len(value)} characters, and the limit is {LONGEST_NAME}")
+        raise LimitError(f"it has a name of {len(value)} characters, and the limit is {LONGEST_NAME}")
     return abs(value) if isinstance(value, int) else 0
 
 
@@ -49,7 +56,7 @@ def _build_layers(entries: list[dict[str, Any]], values_in_file: int) -> Paramet
     built: list[tuple[ParametricFunction, int, int]] = []  # with its depth, and the layers one pass runs
     declared = 0
     if len(entries) > MOST_LAYER_USES:
-        raise ValueError(f"it lists {len(entries)} layers, and the limit is {MOST_LAYER_USES}")
+        raise LimitError(f"it lists {len(entries)} layers, and the limit is {MOST_LAYER_USES}")
     for entry in entries:
         if entry.get("users_own"):
             raise OwnLayerError(entry["type"])
@@ -59,11 +66,11 @@ def _build_layers(entries: list[dict[str, Any]], values_in_file: int) -> Paramet
             1 << 31 if entry["type"] == "Reshape" else max(LARGEST_PLAIN_SIZE, values_in_file, len(entry["parts"]) * 2)
         )
         if (largest := _largest_number(entry["settings"])) > limit:
-            raise ValueError(f"a {entry['type']} declares a size of {largest}")
+            raise LimitError(f"a {entry['type']} declares a size of {largest}")
         parts = [built[number] for number in entry["parts"]]
         depth, uses = 1 + max((part[1] for part in parts), default=0), 1 + sum(part[2] for part in parts)
         if depth > DEEPEST_NESTING or uses > MOST_LAYER_USES:
-            raise ValueError(f"it nests deeper than {DEEPEST_NESTING}, or runs more than {MOST_LAYER_USES} layers")
+            raise LimitError(f"it nests deeper than {DEEPEST_NESTING}, or runs more than {MOST_LAYER_USES} layers")
         layer = Layer.by_name[entry["type"]].from_settings(entry["settings"], [part[0] for part in parts])
         declared += sum(math.prod(shape) for shapes in layer.shapes().values() for shape in shapes.values())
         if declared > values_in_file:
@@ -72,7 +79,7 @@ def _build_layers(entries: list[dict[str, Any]], values_in_file: int) -> Paramet
     return built[-1][0]
 
 
-def build(architecture: dict[str, Any], tensors: dict[str, np.ndarray]) -> ParametricFunction:
+def _build_around(architecture: dict[str, Any], tensors: dict[str, np.ndarray]) -> ParametricFunction:
     """Layers allocate on first use, so the sizes that they declare are checked before any memory is."""
     dtype, unused = float_type(architecture["dtype"]), dict(tensors)
     model = _build_layers(architecture["layers"], sum(array.size for array in tensors.values()))
@@ -85,11 +92,29 @@ def build(architecture: dict[str, Any], tensors: dict[str, np.ndarray]) -> Param
                 kinds = (dtype,) if store == "own_parameters" else (np.float32, np.float64)
                 if found is None or found.shape != shape or found.dtype not in kinds:
                     raise ValueError(f"it lacks {prefix + name!r} with shape {shape} and type {dtype}")
-                arrays[name] = aligned_zeros(shape, found.dtype)
-                arrays[name][...] = found
+                arrays[name] = found
     if unused:
         raise ValueError(f"no layer has a place for {', '.join(list(unused)[:5])}")
-    frozen = set(architecture["frozen"])
-    if not frozen <= tensors.keys():
+    if not set(architecture["frozen"]) <= tensors.keys():
         raise ValueError("it freezes a parameter that it does not hold")
-    return model.freeze(*frozen) if frozen else model
+    return model
+
+
+def build(architecture: dict[str, Any], tensors: dict[str, np.ndarray]) -> ParametricFunction:
+    model = _build_around(architecture, tensors)
+    for _, layer in walk(model):
+        for arrays in (layer.own_parameters, layer.own_buffers):
+            for name, found in arrays.items():
+                arrays[name] = aligned_zeros(found.shape, found.dtype)
+                arrays[name][...] = found
+    return model.freeze(*architecture["frozen"]) if architecture["frozen"] else model
+
+
+def rehearse_build(architecture: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
+    """Raise what `build` would, without copying an array or changing what later layers draw as starting weights."""
+    counter = layer_module._layers_built
+    layer_module._layers_built = itertools.count()
+    try:
+        _build_around(architecture, tensors)
+    finally:
+        layer_module._layers_built = counter
