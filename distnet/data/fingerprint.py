@@ -1,74 +1,144 @@
 """Descriptions of data and settings, compared across ranks and with a checkpoint's."""
 
+import math
+import zlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import MismatchError
+from ..core.function import ParametricFunction
 from ..distributed.communicator import Communicator
 from .dataset import Dataset
-from .sources import Source, read_rows
+from .digest import Digest, combined, differing_columns, digest, digest_in_any_order, digest_rows
+from .sources import ArraySource, Concatenated, Source, read_rows
 
-_SAMPLED_ROWS, _SAMPLED_VALUES = 128, 4096
-_TOLERANCE = 1e-5  # ranks on different processors may round their preprocessing differently
+_SAMPLED_ROWS, _SAMPLED_BYTES = 128, 1 << 23
+_SMALL_FILE_BYTES = 1 << 24  # a mapped file of labels, say, is read whole
 
 
-def fingerprint(dataset: Dataset) -> dict[str, Any]:
-    """Shapes, and sums over sampled rows, to compare with `differences`."""
-    described: dict[str, Any] = {}
-    for index, (name, source) in enumerate(zip(dataset.names, dataset.sources, strict=True)):
-        if not dataset.is_local:
-            described[f"shape of {name}"] = list(source.shape)
-            described[f"values of {name}"] = sampled_sums(source, name)
-        elif dataset.rows:
-            described[f"shape of {name}"] = [dataset.rows, *source.shape[1:]]
-            firsts = {key: [_row_sums(rows[index])[key][0] for rows in dataset.first_rows] for key in ("sums", "sizes")}
-            described[f"values of {name}"] = firsts | {"split": dataset.shard_sizes}
+def outline(dataset: Dataset) -> dict[str, Any]:
+    """What can be told without reading the data."""
+    sources = zip(dataset.names, dataset.sources, strict=True) if dataset.rows or not dataset.is_local else ()
+    described: dict[str, Any] = {f"shape of {name}": [dataset.rows, *source.shape[1:]] for name, source in sources}
     if not dataset.is_local and (edges := dataset.chunk_edges()) is not None:  # they decide the order
         described[f"number of {dataset.label}chunks, and rows in the first"] = [len(edges) - 1, *edges[1:2].tolist()]
     return described
 
 
-def sampled_sums(source: Source, name: str) -> dict[str, list[float]]:
-    """`_row_sums` of rows spread over the source."""
-    count = min(len(source), _SAMPLED_ROWS, max(2, (1 << 23) // source.row_bytes))
-    if count == 0:
-        return {"sums": [], "sizes": []}
+def contents(dataset: Dataset) -> dict[str, Any]:
+    """Digests of all the data that is in memory, and of sampled rows of files. Shards differ, and have none."""
+    sources = () if dataset.is_local else zip(dataset.names, dataset.sources, strict=True)
+    return {f"values of {name}": _digests(source, name) for name, source in sources}
+
+
+def fingerprint(dataset: Dataset) -> dict[str, Any]:
+    return outline(dataset) | contents(dataset)
+
+
+def shard_contents(dataset: Dataset, communicator: Communicator) -> dict[str, Any]:
+    """`contents` of all ranks' shards together. Of two different splits, only the columns' totals can be compared."""
+
+    def own(source: Source, name: str) -> dict[str, Digest]:
+        found = {f"{kind} of {dataset.shard_sizes}": each for kind, each in _digests(source, name).items()}
+        return found | ({"totals": _over(source, name, digest_in_any_order)} if _is_read_whole(source) else {})
+
+    sources = list(zip(dataset.sources, dataset.names, strict=True)) if dataset.local_rows else []
+    shards = [*filter(None, communicator.all_gather(communicator.together(lambda: [own(*pair) for pair in sources])))]
+    return {
+        f"values of {name}": {
+            kind: combined([each[kind] for each in parts]) for kind in parts[0] if all(kind in each for each in parts)
+        }
+        for name, parts in zip(dataset.names, zip(*shards, strict=True), strict=False)
+    }
+
+
+def array_contents(array: np.ndarray) -> dict[str, Any]:
+    return {"shape": list(array.shape), "whole": digest(array)}
+
+
+def model_contents(model: ParametricFunction) -> dict[str, Any]:
+    arrays = (*model.parameters.items(), *model.buffers.items())
+    return {f"values of the model's {name!r}": array_contents(array) for name, array in arrays}
+
+
+def sampled_sums(source: Source, name: str) -> dict[str, Any]:
+    return _digests(source, name)
+
+
+def _is_read_whole(source: Source) -> bool:
+    if isinstance(source, Concatenated):
+        parts = (part for part, _ in source._parts)
+        is_of_arrays = all(map(_is_read_whole, parts))
+    else:
+        is_of_arrays = isinstance(source, ArraySource)
+    return is_of_arrays and sum(table.nbytes for _, table in source.mapped_tables()) <= _SMALL_FILE_BYTES
+
+
+def _over(source: Source, name: str, method: Callable[..., Digest]) -> Digest:
+    return method(partial(read_rows, source, name), tuple(source.shape), np.dtype(source.dtype))
+
+
+def _digests(source: Source, name: str) -> dict[str, Digest]:
+    """The sample serves where the same data is a file on one side, and in memory on the other."""
+    found = {"whole": _over(source, name, digest_rows)} if _is_read_whole(source) else {}
+    return found | ({"sample": digest(sampled_rows(source, name))} if len(source) else {})
+
+
+def sampled_rows(source: Source, name: str) -> np.ndarray:
+    """Rows spread over a source that has some. Stored checkpoints depend on which they are."""
+    count = min(len(source), _SAMPLED_ROWS, max(2, _SAMPLED_BYTES // source.row_bytes))
     if (edges := source.chunk_edges()) is None:
-        return _row_sums(read_rows(source, name, np.linspace(0, len(source) - 1, count).astype(np.int64)))
+        return read_rows(source, name, np.linspace(0, len(source) - 1, count).astype(np.int64))
     chunks = sorted({0, (len(edges) - 1) // 2, len(edges) - 2})  # few, since each is unpacked whole
-    contents = (read_rows(source, name, range(*edges[chunk : chunk + 2])) for chunk in chunks)
-    return _row_sums(np.concatenate([rows[:: 1 + len(chunks) * len(rows) // count].copy() for rows in contents]))
+    unpacked = (read_rows(source, name, range(*edges[chunk : chunk + 2])) for chunk in chunks)
+    return np.ma.concatenate([rows[:: 1 + len(chunks) * len(rows) // count].copy() for rows in unpacked])
 
 
-def _row_sums(rows: np.ndarray) -> dict[str, list[float]]:
-    """For each row, a weighted sum, and the size that its rounding error scales with."""
-    values = rows.reshape(len(rows), -1)
-    values = np.nan_to_num(values[:, :: 1 + values.shape[1] // _SAMPLED_VALUES].astype(np.float64), posinf=0, neginf=0)
-    weighted = values * (1.5 + np.sin(np.arange(values.shape[1])))
-    return {"sums": weighted.sum(1).tolist(), "sizes": abs(weighted).sum(1).tolist()}
+def glance(dataset: Dataset) -> int:
+    """A number that tells one set of inputs and targets from the next, at no cost: it reads no file."""
+    number, count = 0, dataset.input_count + dataset.has_targets
+    for source, name, first in zip(dataset.sources[:count], dataset.names, dataset.first_row, strict=False):
+        rows = sampled_rows(source, name) if len(source) and _is_read_whole(source) else first
+        number = zlib.crc32(rows.tobytes(), number)
+    return number
 
 
-def _are_alike(first: Any, second: Any) -> bool:
-    if not (isinstance(first, dict) and isinstance(second, dict) and "sums" in first and "sums" in second):
-        return bool(first == second)
-    if first.get("split") != second.get("split"):
-        return True  # shards that were cut elsewhere have no sampled row in common
-    if len(first["sums"]) != len(second["sums"]):
-        return False
-    sizes = np.array(first["sizes"])
-    allowed = _TOLERANCE * (sizes + (np.median(sizes) if len(sizes) else 0))
-    return bool((abs(np.subtract(first["sums"], second["sums"])) <= allowed).all())
+def _difference(first: Any, second: Any) -> str | None:
+    """`None` if they are alike, and otherwise any words on where they differ."""
+    if isinstance(first, float) and isinstance(second, float):
+        is_alike = math.isclose(first, second) or (math.isnan(first) and math.isnan(second))
+    elif isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        is_alike = all(_difference(*pair) is None for pair in zip(first, second, strict=True))
+    elif not (isinstance(first, dict) and isinstance(second, dict)):
+        is_alike = first == second
+    elif "digest" in first and "digest" in second:
+        columns = differing_columns(first, second)
+        is_table = first["axes"] == second["axes"] == 1 and first["columns"] == second["columns"] > 1
+        return None if not columns else f" (column {columns[0]} is the first to differ)" if is_table else ""
+    elif "python" in first and first["python"] != second.get("python"):
+        is_alike = True  # bytecode of different versions cannot be compared
+    else:
+        found = (_difference(first[kind], second[kind]) for kind in first if kind in second)
+        return next((words for words in found if words is not None), None)
+    return None if is_alike else ""
 
 
 def differences(first: dict[str, Any], second: dict[str, Any], first_name: str, second_name: str) -> list[str]:
     """In words, each setting or array that differs."""
     found = []
     for key in first | second:
-        if not _are_alike(first.get(key), second.get(key)):
-            is_sampled = isinstance(first.get(key) or second.get(key), dict)
-            shown = f"{key} is {first.get(key)} {first_name}, but {second.get(key)} {second_name}"
-            found.append(f"the {key} {first_name} are not those {second_name}" if is_sampled else shown)
+        one, other = first.get(key), second.get(key)
+        if (where := _difference(one, other)) is None:
+            continue
+        if not (isinstance(one, dict) or isinstance(other, dict)):
+            found.append(f"{key} is {one} {first_name}, but {other} {second_name}")
+        elif key.startswith("values of"):
+            found.append(f"the {key} {first_name} are not those {second_name}{where}")
+        else:
+            found.append(f"{key} {first_name} is not that {second_name}{where}")
     return found
 
 

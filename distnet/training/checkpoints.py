@@ -1,9 +1,10 @@
 """Save a run's whole state, and take it up again on any number of ranks. Only rank 0 touches the files."""
 
-import json
 import math
 import operator
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from time import perf_counter
 from typing import Any
@@ -11,18 +12,17 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import FormatError, MismatchError
-from ..data.fingerprint import differences
 from ..distributed.communicator import Communicator
 from ..distributed.strategies.strategy import SAVE, STOP
-from ..formats import architecture
 from ..formats.container import Tensors
 from ..formats.folder import CheckpointFolder
-from ..formats.model_file import RUN_PREFIX, arrays_of, model_tensors, set_arrays
+from ..formats.model_file import RUN_PREFIX, model_content, model_tensors, set_arrays, set_input_names
 from . import packed_history
-from .hooks import apply_changes
+from .changes import Record, apply_version_1_changes
 from .interrupts import Interrupts
 from .plan import Plan
 from .replica import Replica
+from .same_run import SameRun
 from .state import State, Tally, from_json, to_json
 
 _DEFAULT_SECONDS = 300
@@ -37,11 +37,12 @@ class Checkpoints:
         every: float | None,
         interrupts: Interrupts,
         plan: Plan,
+        changes: Record,
         communicator: Communicator,
     ) -> None:
         self._folder, self._every, self._communicator = CheckpointFolder(path), every, communicator
-        self.path, self.interrupts, self._plan = self._folder.path, interrupts, plan
-        self._settings = json.loads(json.dumps(communicator.on_first_rank(plan.identity)))
+        self.path, self.interrupts, self._plan, self.changes = self._folder.path, interrupts, plan, changes
+        self._same_run = SameRun(plan, self.path, communicator)
         self._saved: tuple[int, int] | None = None  # the step and the last validated step in the newest file
         weight_bytes = sum(array.nbytes for array in plan.cost.estimator.parameters.values())
         self._schedule_next_save(weight_bytes * (1 + len(plan.optimizer.state_names)) / _GUESSED_BYTES_A_SECOND)
@@ -74,7 +75,9 @@ class Checkpoints:
         self._schedule_next_save(perf_counter() - start)
 
     def _write(self, replica: Replica, state: State, tally: Tally, optimizer_state: Any) -> None:
-        tensors, groups = arrays_of(state.model), {"optimizer": optimizer_state, "snapshots": state.snapshots}
+        model_description, tensors = model_content(state.model)
+        changes, changed_arrays = self.changes.saved()
+        groups = {"optimizer": optimizer_state, "snapshots": state.snapshots, "changes": {"arrays": changed_arrays}}
         index = [(group, outer, inner) for group, table in groups.items() for outer in table for inner in table[outer]]
         tensors |= {
             f"{RUN_PREFIX}{group}/{outer}/{inner}": groups[group][outer][inner] for group, outer, inner in index
@@ -83,6 +86,7 @@ class Checkpoints:
         run = {
             "tally": asdict(tally),
             "arrays": index,
+            "changes": changes,
             "memory": state.memory,
             "metrics": state.metrics,
             "epoch": state.epoch,
@@ -92,9 +96,8 @@ class Checkpoints:
         self._folder.write(
             {
                 "kind": "checkpoint",
-                "architecture": architecture.describe(state.model),
-                "settings": self._settings,
-                "settings_now": self._settings | replica.cost.settings() | optimizer.settings(),
+                **model_description,
+                **self._same_run.description(self.changes.has_changed_data),
                 "run": to_json(run),
             },
             tensors,
@@ -105,21 +108,12 @@ class Checkpoints:
         if (content := self._folder.newest()) is None:
             return None
         description, tensors = content
-        if description.get("kind") != "checkpoint":
-            raise FormatError(f"the newest file in {self.path} is a model, not a checkpoint; move it away")
-        if not all(isinstance(description.get(key), dict) for key in ("settings", "settings_now")):
-            raise FormatError(f"the checkpoint in {self.path} is incomplete: it has no settings")
-        # Callbacks may have changed the very objects that are now passed again, as in a notebook.
-        found = [
-            differences(description[key], self._settings, "in the checkpoint", "now")
-            for key in ("settings", "settings_now")
-        ]
-        if all(found):
-            raise MismatchError(
-                f"the checkpoint in {self.path} belongs to another run: {'; '.join(found[0][:6])}. "
-                "Nothing was changed. To start afresh, delete that folder or give another. To go on from its weights "
-                f"with the new settings, call dn.load({str(self.path)!r}, model) and train with another folder"
-            )
+        self._same_run.require(description, tensors)
+        with self._reading():
+            run = from_json(description["run"])
+            counts = [run["optimizer"][name] for name in ("step", "epoch", "position")]
+            self._check_counts(*counts)
+            self._same_run.require_work_within_limits(Tally(**run["tally"]), *counts)
         return description, tensors
 
     def restore(self, state: State) -> Tally | None:
@@ -128,30 +122,41 @@ class Checkpoints:
         return content and self._communicator.together(lambda: self._apply(state, *content))
 
     def _apply(self, state: State, description: dict[str, Any], tensors: Tensors) -> Tally:
-        optimizer, groups = state.optimizer, {"optimizer": {}, "snapshots": {}}  # type: ignore[var-annotated]
-        try:
+        optimizer = state.optimizer
+        groups: dict[str, dict[str, Tensors]] = {"optimizer": {}, "snapshots": {}, "changes": {}}
+        with self._reading():
             run = from_json(description["run"])
             for group, outer, inner in run["arrays"]:
                 groups[group].setdefault(outer, {})[inner] = tensors[f"{RUN_PREFIX}{group}/{outer}/{inner}"]
-            counts = [run["optimizer"][name] for name in ("step", "epoch", "position")]
-            self._check_counts(*counts)
+            step, epoch, position = (run["optimizer"][name] for name in ("step", "epoch", "position"))
+            if position and position["order"][:4] == self._plan.order[:4]:
+                position["order"] = self._plan.order  # the data was compared, and may differ in its rounding
             for name, arrays in groups["optimizer"].items():
                 if any(array.shape != tensors[name].shape for array in arrays.values()):
                     raise ValueError(f"the optimizer's state does not have the shape of {name!r}")
             tally = Tally(**run["tally"])
             seen = packed_history.unpack(run["history"], tensors), run["memory"], run["metrics"], run["epoch"]
-        except (ValueError, TypeError, LookupError, RecursionError) as error:
-            raise FormatError(f"the checkpoint in {self.path} is incomplete: {error!r}") from None
 
+        apply_version_1_changes(self._plan.cost, optimizer, tally.changes)
+        self.changes.restore(run.get("changes"), groups["changes"].get("arrays", {}))  # a new layer may be among them
         set_arrays(state.model, model_tensors(tensors))
-        apply_changes(self._plan.cost, optimizer, tally.changes)
-        optimizer.step, optimizer.epoch, optimizer.position = counts
+        set_input_names(state.model, description)
+        optimizer.step, optimizer.epoch, optimizer.position = step, epoch, position
         optimizer.state.clear()
         optimizer.state.update(groups["optimizer"])
         state.history, state.memory, state.metrics, state.epoch = seen
         state.snapshots, state.resumed = groups["snapshots"] if self._communicator.rank == 0 else {}, True
-        self._saved, self._settings = (optimizer.step, tally.reviewed_step), description["settings"]
+        self._saved = optimizer.step, tally.reviewed_step
         return tally
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except MismatchError:
+            raise
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            raise FormatError(f"the checkpoint in {self.path} is incomplete: {error!r}") from None
 
     def _check_counts(self, step: int, epoch: int, position: Any) -> None:
         place = position["rows"] if position else 0
@@ -160,6 +165,9 @@ class Checkpoints:
             position and "order" not in position
         ):
             raise ValueError(f"step {step}, epoch {epoch} and row {place} are no position in this run")
+
+    def note_finished(self) -> None:
+        self._same_run.note_finished()
 
     def close(self) -> None:
         self._folder.release()

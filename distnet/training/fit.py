@@ -15,9 +15,11 @@ from ..data.transform import Transform
 from ..distributed.job import resolve
 from ..optimizers.optimizer import Optimizer
 from ..optimizers.rules import SGD
+from .callbacks import hook_functions
+from .changes import Record
 from .checkpoints import Checkpoints
 from .history import History
-from .hooks import hook_functions
+from .identity import forget_loading
 from .interrupts import Interrupts
 from .loop import Loop
 from .plan import Plan, validation_set
@@ -95,18 +97,23 @@ def fit(
             interrupts = stack.enter_context(Interrupts(time_limit, started))
         plan.check_together(communicator, outputs={"checkpoint": checkpoint, "timeline": timeline})
         if timeline is not None:
-            communicator.on_first_rank(lambda: _require_writable(os.path.abspath(timeline)))
+            communicator.on_first_rank(lambda: _require_writable(os.path.abspath(os.path.expanduser(timeline))))
         take_over(optimizer, cost, communicator)
 
         state = State(cost.estimator, optimizer, optimizer.epoch, figures=plan.figures)
         tally, checkpoints = Tally(optimizer.step, optimizer.epoch), None
         if checkpoint is not None:
-            checkpoints = Checkpoints(checkpoint, checkpoint_every, interrupts, plan, communicator)
+            changes = Record(plan, state, hooks)
+            checkpoints = Checkpoints(checkpoint, checkpoint_every, interrupts, plan, changes, communicator)
             stack.callback(checkpoints.close)
             tally = checkpoints.restore(state) or tally
+        forget_loading(cost.estimator)
+        stack.callback(forget_loading, cost.estimator)  # a callback may load weights too
 
         with Loop(plan, communicator, state, tally, hooks, checkpoints, progress, timeline) as loop:
             loop.run()
+        if checkpoints:
+            checkpoints.note_finished()
         return state.history
 
 

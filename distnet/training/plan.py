@@ -1,6 +1,7 @@
 """What `fit` was asked to do, and the checks that it can be done: on one rank, then across ranks."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..core.arguments import flag, whole_number
@@ -9,11 +10,12 @@ from ..costs.cost import Cost
 from ..costs.metrics import AnyMetric
 from ..data.dataset import Dataset, LocalShard
 from ..data.feed import Part
-from ..data.fingerprint import fingerprint, require_agreement
+from ..data.fingerprint import contents, glance, outline, require_agreement
 from ..data.transform import Transform, transformed
 from ..distributed.communicator import Communicator
 from ..optimizers.optimizer import Optimizer
 from .checks import check_data, check_metrics, first_non_finite
+from .identity import shared_by_ranks
 from .replica import StepSettings
 
 
@@ -41,6 +43,7 @@ class Plan:
     validate_every: int | None
     shuffle: bool
     transform: Transform | None
+    _glances: list[int] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.batch_size, self.shuffle = whole_number("batch_size", self.batch_size), flag("shuffle", self.shuffle)
@@ -62,12 +65,17 @@ class Plan:
     @property
     def order(self) -> list[Any]:
         """What decides the batches, so that an unfinished epoch can go on only where it is the same."""
-        return [self.dataset.shard_sizes, self.batch_size, self.settings.seed, self.shuffle]
+        return [self.dataset.shard_sizes, self.batch_size, self.settings.seed, self.shuffle, self._glances]
+
+    @cached_property
+    def contents(self) -> dict[str, Any]:
+        """Of the data as it was given. It takes a pass over the data, so it is made only where it is compared."""
+        return {key: value for dataset in self.datasets for key, value in contents(dataset).items()}
 
     def identity(self) -> dict[str, Any]:
-        """What a resumed run must have in common with this one."""
+        """The settings that a resumed run must have in common with this one."""
         return {
-            **{key: value for dataset in self.datasets for key, value in fingerprint(dataset).items()},
+            **{key: value for dataset in self.datasets for key, value in outline(dataset).items()},
             **self.cost.settings(),
             **self.optimizer.settings(),
             **{name: value for name, value in asdict(self.settings).items() if name != "strategy"},
@@ -87,9 +95,13 @@ class Plan:
         if communicator.size > 1:
             uses = {f"use of {name}": value is not None for name, value in outputs.items()}
             limits = {"epochs": self.epochs, "max_steps": self.max_steps, "optimizer's step": self.optimizer.step}
-            identity = communicator.together(self.identity)
+            identity = communicator.together(
+                lambda: self.identity() | self.contents | shared_by_ranks(self.cost, self.optimizer, self.transform)
+            )
             require_agreement(communicator, identity | limits | uses | {"strategy": self.settings.strategy})
         communicator.together(self._check_data)
+        glances = communicator.all_gather(communicator.together(lambda: glance(self.dataset)))
+        self._glances = glances if self.dataset.is_local else glances[:1]
 
     def _check_data(self) -> None:
         for dataset in self.datasets:

@@ -11,11 +11,13 @@ from ..costs.cost import Cost
 from ..data.dataset import Dataset
 from ..data.feed import Part
 from ..data.fingerprint import fingerprint, require_agreement
-from ..distributed.communicator import Communicator
+from ..distributed.communicator import Communicator, is_on_every_rank
 from ..distributed.job import resolve
 from ..distributed.strategies.strategy import LOSS, WEIGHT
 from ..optimizers.optimizer import Optimizer
+from .batch_check import BatchCheck
 from .checks import check_data
+from .identity import shared_by_ranks
 from .replica import Replica, StepSettings
 
 _STEPS_BETWEEN_COMPARISONS = 100
@@ -75,8 +77,12 @@ class Trainer:
             dataset.join_shards(communicator)
             dataset.require_rows(with_targets=True)
             replica.refresh()
-            replica.profile.mark = perf_counter()
-            totals = replica.advance(dataset, self._parts(dataset, communicator), dataset.rows)
+            replica.profile.mark, parts = perf_counter(), self._parts(dataset, communicator)
+            if communicator.size == 1 or dataset.is_local:
+                totals = replica.advance(dataset, parts, dataset.rows)
+            else:
+                check = BatchCheck(dataset, communicator, replica.strategy.layout.size, self.optimizer.step)
+                totals = replica.advance(dataset, parts, dataset.rows, check.vote, check.verify)
         except BaseException as error:
             communicator.note_failure(error)
             raise
@@ -88,8 +94,7 @@ class Trainer:
         dataset = communicator.together(lambda: Dataset(*data))
         dataset.join_shards(communicator)
         if communicator.size > 1:
-            settings = self.cost.settings() | self.optimizer.settings() | asdict(self._settings)
-            require_agreement(communicator, fingerprint(dataset) | settings | {"optimizer's step": self.optimizer.step})
+            require_agreement(communicator, communicator.together(lambda: self._describe(dataset)))
         if self._replica and self._replica.is_open:
             if self._settings.sync_every is None and len(set(communicator.all_gather(self._replica.checksum()))) > 1:
                 self._replica.repair()
@@ -98,6 +103,11 @@ class Trainer:
         communicator.together(lambda: check_data(self.cost, dataset))
         take_over(self.optimizer, self.cost, communicator)
         return Replica(self.cost, self.optimizer, communicator, self._settings, borrows=False)
+
+    def _describe(self, dataset: Dataset) -> dict[str, Any]:
+        settings = self.cost.settings() | self.optimizer.settings() | asdict(self._settings)
+        settings |= shared_by_ranks(self.cost, self.optimizer) | {"optimizer's step": self.optimizer.step}
+        return fingerprint(dataset) | settings
 
     def _parts(self, dataset: Dataset, communicator: Communicator) -> list[Part]:
         rank, size, parts = communicator.rank, communicator.size, []
@@ -123,5 +133,5 @@ class Trainer:
         return self
 
     def __exit__(self, _kind: Any, error: BaseException | None, _trace: Any) -> None:
-        if error is None or isinstance(error, NonFiniteError):
+        if error is None or isinstance(error, NonFiniteError) or is_on_every_rank(error):
             self.close()
