@@ -22,7 +22,7 @@ def derive_key(*parts: object) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def _mix(key: Value, counter: Value) -> Value:
+def mix(key: Value, counter: Value) -> Value:
     """Output number `counter` of the SplitMix64 generator that starts at `key`."""
     x = key.view(np.uint64) + (counter.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
@@ -30,19 +30,18 @@ def _mix(key: Value, counter: Value) -> Value:
     return (x ^ (x >> 31)).view(np.int64)
 
 
-def _mix32(x: Value) -> Value:
+def mix32(x: Value) -> Value:
     """MurmurHash3's finalizer: 32-bit products are the ones that vector units do quickly."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
 
 
-def _uniform(like: Value, row_key: Value, column: Value) -> Value:
+def uniform(dtype: np.dtype, row_key: Value, columns: Value) -> Value:
     """Numbers strictly between 0 and 1 with 24 random bits, the same in float32 and float64."""
-    columns = (lane_numbers(like.lanes) + column).view(np.uint32)
-    bits = _mix32(_mix32(columns + row_key) ^ (row_key >> 32))
+    bits = mix32(mix32(columns.astype(np.uint32) + row_key.astype(np.uint32)) ^ (row_key >> 32).astype(np.uint32))
     # Half a step stands in for 0, whose logarithm and reciprocal are infinite.
-    return maximum((bits >> 8).view(np.int32).astype(like.dtype), 0.5) * 2.0**-24
+    return maximum((bits >> 8).view(np.int32).astype(dtype), 0.5) * 2.0**-24
 
 
 @Kernel
@@ -50,12 +49,12 @@ def _map(
     task: Any, function: Any, x: Pointer, out: Pointer, setting: Pointer, place: Pointer, stream: Value, sizes: Any
 ) -> None:
     (rows, columns), number = sizes, setting[0].astype(np.float64)
-    key = _mix(_mix(place[0], place[1]), stream)
+    key = mix(mix(place[0], place[1]), stream)
     for row in loop(*share(task, rows)):
-        row_key, start = _mix(key, place[2] + row), row * columns
+        row_key, start = mix(key, place[2] + row), row * columns
         for at, count in chunks(0, columns, lanes(x)):
-            value = load(x, start + at, count)
-            store(out, start + at, function(value, _uniform(value, row_key, at), number), count)
+            drawn = uniform(x.dtype, row_key, lane_numbers(lanes(x)) + at)
+            store(out, start + at, function(load(x, start + at, count), drawn, number), count)
 
 
 def apply_random(
@@ -73,7 +72,7 @@ def apply_random(
 def _scramble(high: Any, low: Any, side: Any, key: Any) -> Any:
     """A Feistel network: a permutation of the pairs of numbers below `side`."""
     for round_number in range(_ROUNDS):
-        hashed = _mix(key, low * _ROUNDS + round_number).view(np.uint64)
+        hashed = mix(key, low * _ROUNDS + round_number).view(np.uint64)
         moved = high + (((hashed >> 32) * side) >> 32)
         high, low = low, where(moved < side, moved, moved - side)
     return high, low
@@ -100,7 +99,7 @@ def _permute(
         size, group = Variable(broadcast(out, sizes[0])), Variable(broadcast(out, groups[0]))
         with when(varies):
             size.value, group.value = load(sizes, at, stop - at, sizes[at]), load(groups, at, stop - at)
-        store(out, at, _walk(load(indices, at, stop - at), size.value, _mix(key, group.value)), stop - at)
+        store(out, at, _walk(load(indices, at, stop - at), size.value, mix(key, group.value)), stop - at)
 
 
 def permuted(indices: np.ndarray, sizes: np.ndarray | int, key: int, groups: np.ndarray | int = 0) -> np.ndarray:

@@ -15,6 +15,7 @@ __all__ = [
     "broadcast",
     "chunks",
     "first_lanes",
+    "fold",
     "lane_numbers",
     "lanes",
     "largest_lane",
@@ -128,7 +129,7 @@ def first_lanes(vector: Value, count: Count) -> Value:
     return where(as_value(count) if is_mask else lane_numbers(vector.lanes) < minimum(count, vector.lanes), vector, 0)
 
 
-def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while vector.lanes > 1:
         half = vector.lanes // 2
         vector = combine(vector.shuffle(list(range(half))), vector.shuffle(list(range(half, 2 * half))))
@@ -136,11 +137,11 @@ def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
 
 
 def sum_lanes(vector: Value) -> Value:
-    return _fold(vector, lambda left, right: left + right)
+    return fold(vector, lambda left, right: left + right)
 
 
 def largest_lane(vector: Value) -> Value:
-    return _fold(vector, maximum)
+    return fold(vector, maximum)
 
 
 def transpose(rows: list[Value]) -> list[Value]:

@@ -8,7 +8,7 @@ import numpy as np
 from ..runtime.launch import Kernel
 from ..runtime.tracing import Pointer, Value, Variable, constant, loop, share, where
 from ..strides import Line, first_of, moved
-from ..vectors import _fold, load, stack_array, store, whole_or_masked
+from ..vectors import fold, load, stack_array, store, whole_or_masked
 from .formula import ROW_REDUCTIONS
 from .operations import COMBINATIONS, OPERATIONS, cast, identity_of
 from .stages import LONGEST_KEPT_ROW, Program, Stages
@@ -31,7 +31,7 @@ class _Total:
         self.running.value = self._combine(running, value.astype(running.dtype))
 
     def across_lanes(self) -> Value:
-        return _fold(self.running.value, self._combine).astype(self._dtype)
+        return fold(self.running.value, self._combine).astype(self._dtype)
 
 
 class _Tile:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import functions
-from ..randomness import _mix, _mix32
+from ..randomness import mix, mix32
 from ..runtime.tracing import BOOL, Value, Variable, builder, maximum, minimum, repeat_while, where
 from .formula import ROW_REDUCTIONS
 
@@ -97,7 +97,7 @@ def _power(base: Value, exponent: Value) -> Value:
 
 
 def _uniform(row_key: Value, column: Value) -> Value:
-    bits = _mix32(_mix32((column + row_key).astype(np.uint32)) ^ (row_key >> 32).astype(np.uint32))
+    bits = mix32(mix32((column + row_key).astype(np.uint32)) ^ (row_key >> 32).astype(np.uint32))
     return maximum((bits >> 8).view(np.int32).astype(np.float32), 0.5) * 2.0**-24
 
 
@@ -165,7 +165,7 @@ OPERATIONS = {
     "leaky_relu": Operation(lambda x, slope: where(x > 0, x, _multiply(x, slope)), cost=2),
     "gate": Operation(lambda gradient, y: where(y > 0, gradient, 0), _NUMBERS, 2),
     "strong_multiply": Operation(lambda x, y: where((x != 0) & (y != 0), _multiply(x, y), 0), _ALL, 3),
-    "mix": Operation(_mix, _INTEGER, 24),
+    "mix": Operation(mix, _INTEGER, 24),
     "uniform": Operation(_uniform, cost=24),
 }
 

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import os
 import sys
 import types
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ _PLAIN = (types.NoneType, int, float, complex, str, bytes, np.generic, np.dtype,
 
 
 def _toolchain() -> bytes:
-    """Covers the libraries, and this package's own code, whose constants depend on the processor alone."""
+    """Covers the processor, the libraries and this package's source."""
     versions = sys.version, llvmlite.__version__, np.__version__
     digest = hashlib.sha256(repr((versions, processor.TRIPLE, processor.NAME, processor.FEATURES)).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
@@ -36,14 +37,18 @@ def digest_of(*items: Any) -> str:
     return hashlib.sha256(_TOOLCHAIN + repr(_describe(items, {})).encode()).hexdigest()[:32]
 
 
+def _is_in_package(module: str | None) -> bool:
+    return f"{module}.".startswith(f"{_KERNELS}.")
+
+
 def _is_in_toolchain(module: str | None) -> bool:
-    return f"{module}.".startswith(f"{_KERNELS}.") or str(module).partition(".")[0] in _LIBRARIES
+    return _is_in_package(module) or str(module).partition(".")[0] in _LIBRARIES
 
 
 def _describe(item: Any, seen: dict[int, tuple[int, Any]]) -> Any:
     if isinstance(item, _PLAIN):
         return repr(item)
-    if isinstance(item, types.ModuleType):
+    if isinstance(item, types.ModuleType) and not _is_in_package(item.__name__):
         return item.__name__
     if isinstance(item, tuple):
         return [_describe(member, seen) for member in ((*item,) if type(item) is tuple else (type(item), *item))]
@@ -59,10 +64,12 @@ def _parts(item: Any) -> tuple[Any, ...]:
     match item:
         case types.FunctionType():
             return _function_parts(item)
+        case types.ModuleType():
+            return _module_parts(item)
         case types.CodeType():
             return item.co_code, item.co_consts, item.co_names, item.co_varnames, item.co_exceptiontable
         case type() if _is_in_toolchain(item.__module__):
-            return item.__module__, item.__qualname__
+            return sys.modules[item.__module__], item.__qualname__
         case type():
             members = {name: x for name, x in vars(item).items() if callable(x) or not name.startswith(("__", "_abc"))}
             return item.__qualname__, item.__bases__, members
@@ -89,13 +96,26 @@ def _parts(item: Any) -> tuple[Any, ...]:
     return type(item), repr(item)
 
 
+def _module_parts(module: types.ModuleType) -> tuple[Any, ...]:
+    """For a module of this package: its constants as they are now, and the modules that it draws on."""
+    constants, sources = [], set()
+    for name, member in vars(module).items():
+        if isinstance(member, types.FunctionType | type):
+            sources.add(member.__module__)
+        elif isinstance(member, types.ModuleType) and not hasattr(module, "__path__"):
+            sources.add(member.__name__)
+        elif name.isupper() and isinstance(member, (*_PLAIN, tuple, np.ndarray)):
+            constants.append(member)
+    return module.__name__, constants, [sys.modules[name] for name in sorted(filter(_is_in_package, sources))]
+
+
 def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
     code = function.__code__
     cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
     captured = cells, function.__defaults__, function.__kwdefaults__
-    if _is_in_toolchain(module := function.__globals__.get("__name__")):
-        return module, code.co_qualname, code.co_firstlineno, code, captured
-    names = sorted(_names(code))
+    if _is_in_toolchain(module := function.__globals__.get("__name__", "")):
+        return sys.modules[module], code.co_qualname, code, captured
+    names = sorted(_words(code))
     used = {name: function.__globals__[name] for name in names if name in function.__globals__}
     modules = [x for x in (*used.values(), *cells) if isinstance(x, types.ModuleType)]
     for each in modules:  # grows, for `package.module.constant`
@@ -103,9 +123,11 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
             members = {f"{each.__name__}.{name}": vars(each)[name] for name in names if name in vars(each)}
             modules += [x for x in members.values() if isinstance(x, types.ModuleType) and x not in modules]
             used |= members
-    return code, captured, used
+    reads_environment = "environ" in names or "getenv" in names
+    return code, captured, used, [os.environ.get(name) for name in names if reads_environment and name.isidentifier()]
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)
+def _words(code: types.CodeType) -> set[str]:
+    """The names and strings in some code, by which it may reach globals, attributes and environment variables."""
+    inner = (_words(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}.union(*inner)
