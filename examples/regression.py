@@ -3,7 +3,6 @@
 import argparse
 
 import numpy as np
-import pandas as pd
 import table
 
 import distnet as dn
@@ -13,10 +12,11 @@ table.add_arguments(parser)
 parser.add_argument("--epochs", type=int, default=300)
 arguments = parser.parse_args()
 try:
-    frame = table.read(arguments)
+    frame, notes = table.read(arguments)
 except (OSError, ValueError) as error:
     raise SystemExit(f"{arguments.file}: {error}") from None
 
+frame = frame.sort_index(axis=1, key=lambda names: names.str.casefold())  # so that their order changes nothing
 rows = frame.dropna(subset=arguments.target).sample(frac=1, random_state=0)  # seeded, so that all ranks agree
 target = rows.pop(arguments.target).to_numpy(float)
 if len(rows) < 20 or rows.columns.empty:
@@ -26,7 +26,7 @@ test, validation, training = slice(len(rows) // 5), slice(len(rows) // 5, len(ro
 numbers, text = rows.select_dtypes("number"), rows.select_dtypes(exclude="number")
 columns = [numbers.fillna(numbers[training].median()).fillna(0), numbers.isna().loc[:, numbers.isna().any()]]
 for _, column in text.items():  # a column for each of the commonest values
-    columns.append(pd.get_dummies(column.where(column.isin(column[training].value_counts().index[:100]))))
+    columns.append(column.to_numpy()[:, None] == column[training].value_counts().index[:100].to_numpy())
 x = np.hstack(columns).astype(float)
 centre, spread = target[training].mean(), target[training].std() or 1
 y = (target - centre) / spread
@@ -47,6 +47,6 @@ dn.fit(
 )
 scores = dn.evaluate(cost, x[test], y[test], metrics=["r2", "rmse"])
 if dn.world().rank == 0:
-    print(f"{len(rows)} rows, and {len(frame) - len(rows)} left out for lack of a target")
+    print(*notes, f"{len(rows)} rows, and {len(frame) - len(rows)} left out for lack of a target", sep="\n")
     print(f"numbers: {list(numbers.columns)}, with {numbers.isna().sum().sum()} gaps; categories: {list(text.columns)}")
     print(f"R2 {scores['r2']:.4f} and RMSE {scores['rmse'] * spread:.4g} on {len(y[test])} test rows")

@@ -63,7 +63,9 @@ def test_the_flow_solver_matches_the_series_solution_and_conserves_mass():
 def read(folder, content, *arguments):
     (folder / "data.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     table.add_arguments(parser := argparse.ArgumentParser())
-    return table.read(parser.parse_args([str(folder / "data.csv"), "--target", "y", *arguments]))
+    return table.read(parser.parse_args([str(folder / "data.csv"), "--target", "y", *arguments]))[0].reset_index(
+        drop=True
+    )
 
 
 CLEAN = "x,kind,y\n1.5,é,1200\n,b,-3\n"
@@ -77,17 +79,40 @@ CLEAN = "x,kind,y\n1.5,é,1200\n,b,-3\n"
         (' x , kind , y,\n 1.5 , "é", 1200 ,\n , b , -3,\n', ""),
         ("x;kind;y\n1,5;é;1.200\n;b;-3\n".encode("cp1252"), "--decimal , --thousands . --encoding cp1252"),
         (f"My table\n{CLEAN}", "--skip-lines 1"),
+        (f"Y,,\n\nExported: today\ntarget,y\n{CLEAN}", ""),
+        ("sep=;\nx;kind;y\n1,5;é;1200\n;b;−3\n", ""),
+        ("x,kind,Y\n1.5,e\u0301,1200\n,b,-3\n", ""),
+        (f"{CLEAN}1.5,Total,1197\n", ""),
+        ("id,x,kind,y\n1,1.5,é,1200\nSubtotal,,,1200\n2,,b,-3\nSubtotal,,,-3\nGrand total,,,1197\n", "--drop ID"),
     ],
 )
 def test_a_csv_file_as_people_save_it(tmp_path, content, arguments):
     expected = pd.DataFrame({"x": [1.5, np.nan], "kind": ["é", "b"], "y": [1200, -3]})
-    pd.testing.assert_frame_equal(read(tmp_path, content, *arguments.split()).reset_index(drop=True), expected)
+    pd.testing.assert_frame_equal(read(tmp_path, content, *arguments.split()), expected)
+
+
+def test_spellings_of_a_category_are_one_value_unless_they_are_codes(tmp_path):
+    spellings = ["peat moss", "Peat  Moss", "peat moss.", "ｐｅａｔ moss", "peat moss", "clay"]
+    content = "soil,y\n" + "".join(f"{spelling},1\n" for spelling in spellings)
+    assert list(read(tmp_path, content)["soil"]) == ["peat moss"] * 5 + ["clay"]
+    assert list(read(tmp_path, content, "--categories", "soil")["soil"]) == spellings
+
+
+def test_samples_that_are_called_total_or_average_are_kept(tmp_path):
+    content = "repair,grade,y\ntotal,good,5\npartial,average,2\ntotal,poor,9\npartial,good,1\ntotal,average,4\n"
+    assert list(read(tmp_path, content)["y"]) == [5, 2, 9, 1, 4]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("x;y\n1,5;2\n2,5;3\n", "'1,5'.*--decimal"),
+        ("x;y\n1,500;2\n2,500;3\n", "'1,500' in row 2.*--decimal"),
+        ("x;y\n1,5;1.200\n", "'1.200'.*--thousands"),
+        ("x;y\n1,5;2.5\n", "'1,5'.*--decimal"),
+        ("x,y\na,1\nb,2\n\nc,4\nGesamt,7\n", "row 6 looks like a total"),
+        ("x,y\na,1\nb,2\nc,6\nMean,3\n", "row 5 looks like a total or a mean"),
+        ("x,y\nAa,1\naa,2\n", "'Aa' and 'aa'.*--categories"),
+        ("", "empty"),
         ("x,y\n1,2\nlow,3\n", "column 'x' has 'low'"),
         ("x,y\n2024-01-02,2\n", "--drop"),
         ("x,y\n1,inf\n", "'inf'"),
@@ -95,7 +120,6 @@ def test_a_csv_file_as_people_save_it(tmp_path, content, arguments):
         ("x,x,y\n1,2,3\n", "name of its own"),
         ("x,z\n1,2\n", "no column 'y'"),
         ("x,y\n", "no rows"),
-        (f"My table\n{CLEAN}", "--skip-lines"),
         (CLEAN.encode("utf-16"), "--encoding"),
     ],
 )
