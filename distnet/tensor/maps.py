@@ -1,0 +1,183 @@
+"""The elementwise functions, and their derivatives. A NumPy or SciPy ufunc of the same name can be traced.
+
+To add one, add a line. It runs through NumPy until `kernels.fused` has code for it.
+"""
+
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .graph import Node
+from .primitives import add, apply, cast, divide, multiply, subtract, where
+
+type Rule = Callable[..., Node]  # (the result's gradient, the result, *operands) -> one operand's gradient
+
+
+class Map(NamedTuple):
+    evaluate: Callable[..., Any]
+    rules: tuple[Rule | None, ...] = ()  # one for each operand; none where the slope is zero
+    takes_integers: bool = False  # else they become floats
+
+
+def chain(gradient: Node, slope: Node | float) -> Node:
+    """The chain rule. A zero beats NaN, so what `np.where` left out adds nothing."""
+    return apply("strong_multiply", gradient, slope)
+
+
+def slope(formula: Callable[..., Node | float]) -> Rule:
+    return lambda gradient, y, *operands: chain(gradient, formula(y, *operands))
+
+
+def _same(gradient: Node, *_: Node) -> Node:
+    return gradient
+
+
+def _negated(gradient: Node, *_: Node) -> Node:
+    return apply("negative", gradient)
+
+
+def _square(x: Node) -> Node:
+    return apply("square", x)
+
+
+def _inverse_root(x: Node) -> Node:
+    return divide(1, apply("sqrt", x))
+
+
+def _bell(x: Node, width: float, height: float) -> Node:
+    return multiply(apply("exp", multiply(_square(x), -width)), height)
+
+
+def _if_winner(gradient: Node, wins: Node, a: Node, b: Node) -> Node:
+    """Equal operands share the gradient."""
+    return where(wins, gradient, where(apply("equal", a, b), multiply(gradient, 0.5), 0))
+
+
+def _extreme(name: str, beats: Callable[[Node, Node], Node]) -> Map:
+    rules = (lambda g, _, a, b: _if_winner(g, beats(a, b), a, b), lambda g, _, a, b: _if_winner(g, beats(b, a), a, b))
+    return Map(getattr(np, name), rules, True)
+
+
+def _special(name: str) -> Callable[..., Any]:
+    """SciPy is imported only by a program that was written with it."""
+    return lambda *operands: getattr(importlib.import_module("scipy.special"), name)(*operands)
+
+
+def _from_math(function: Callable[[float], float]) -> Callable[..., Any]:
+    return np.vectorize(function, otypes=[float])
+
+
+def _polygamma(order: np.ndarray, x: np.ndarray) -> Any:
+    return _special("polygamma")(np.asarray(order, int), x)
+
+
+def _mix(key: np.ndarray, counter: np.ndarray) -> np.ndarray:
+    """Output number `counter` of the SplitMix64 generator that starts at `key`."""
+    x = key.astype(np.uint64) + (counter.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return (x ^ (x >> np.uint64(31))).astype(np.int64)
+
+
+def _uniform(row_key: np.ndarray, column: np.ndarray) -> np.ndarray:
+    """24 random bits, by two rounds of MurmurHash3's finalizer."""
+
+    def scrambled(x: np.ndarray) -> np.ndarray:
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            x = (x ^ (x >> np.uint32(shift))) * np.uint32(factor)
+        return x ^ (x >> np.uint32(16))
+
+    bits = scrambled(scrambled((column + row_key).astype(np.uint32)) ^ (row_key >> 32).astype(np.uint32))
+    return np.maximum(bits >> np.uint32(8), 0.5) * 2.0**-24
+
+
+_ROOT_PI = math.sqrt(math.pi)
+_WHOLE = ("floor", "ceil", "trunc", "sign", "floor_divide", "less", "less_equal", "equal", "not_equal")
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")
+
+MAPS: dict[str, Map] = {
+    **{name: Map(getattr(np, name), (), True) for name in (*_WHOLE, *_BITWISE)},
+    "rint": Map(np.rint),
+    "signbit": Map(np.signbit),
+    "add": Map(np.add, (_same, _same), True),
+    "subtract": Map(np.subtract, (_same, _negated), True),
+    "negative": Map(np.negative, (_negated,), True),
+    "multiply": Map(np.multiply, (slope(lambda y, a, b: b), slope(lambda y, a, b: a)), True),
+    "divide": Map(
+        np.divide, (slope(lambda y, a, b: divide(1, b)), lambda g, y, a, b: _negated(chain(chain(g, divide(1, b)), y)))
+    ),
+    "remainder": Map(np.remainder, (_same, slope(lambda y, a, b: _negated(apply("floor_divide", a, b)))), True),
+    "fmod": Map(np.fmod, (_same, slope(lambda y, a, b: apply("rint", divide(subtract(y, a), b)))), True),
+    "power": Map(
+        np.power,
+        (
+            slope(lambda y, a, b: chain(b, apply("power", a, subtract(b, 1)))),
+            slope(lambda y, a, b: chain(y, apply("log", a))),
+        ),
+        True,
+    ),
+    "maximum": _extreme("maximum", lambda a, b: apply("less", b, a)),
+    "minimum": _extreme("minimum", lambda a, b: apply("less", a, b)),
+    "copysign": Map(np.copysign, (slope(lambda y, a, b: multiply(apply("sign", a), apply("sign", y))), None)),
+    "absolute": Map(np.absolute, (slope(lambda y, x: apply("sign", x)),), True),
+    "square": Map(np.square, (slope(lambda y, x: add(x, x)),), True),
+    "sqrt": Map(np.sqrt, (slope(lambda y, x: divide(0.5, y)),)),
+    "cbrt": Map(np.cbrt, (slope(lambda y, x: divide(1 / 3, _square(y))),)),
+    "exp": Map(np.exp, (slope(lambda y, x: y),)),
+    "expm1": Map(np.expm1, (slope(lambda y, x: apply("exp", x)),)),
+    "log": Map(np.log, (slope(lambda y, x: divide(1, x)),)),
+    "log1p": Map(np.log1p, (slope(lambda y, x: divide(1, add(x, 1))),)),
+    "sin": Map(np.sin, (slope(lambda y, x: apply("cos", x)),)),
+    "cos": Map(np.cos, (slope(lambda y, x: _negated(apply("sin", x))),)),
+    "tan": Map(np.tan, (slope(lambda y, x: add(1, _square(y))),)),
+    "arcsin": Map(np.arcsin, (slope(lambda y, x: _inverse_root(subtract(1, _square(x)))),)),
+    "arccos": Map(np.arccos, (slope(lambda y, x: _negated(_inverse_root(subtract(1, _square(x))))),)),
+    "arctan": Map(np.arctan, (slope(lambda y, x: divide(1, add(1, _square(x)))),)),
+    "arctan2": Map(
+        np.arctan2,
+        (
+            slope(lambda y, a, b: divide(b, add(_square(a), _square(b)))),
+            slope(lambda y, a, b: divide(_negated(a), add(_square(a), _square(b)))),
+        ),
+    ),
+    "sinh": Map(np.sinh, (slope(lambda y, x: apply("cosh", x)),)),
+    "cosh": Map(np.cosh, (slope(lambda y, x: apply("sinh", x)),)),
+    "tanh": Map(np.tanh, (slope(lambda y, x: subtract(1, _square(y))),)),
+    "arcsinh": Map(np.arcsinh, (slope(lambda y, x: _inverse_root(add(_square(x), 1))),)),
+    "arccosh": Map(np.arccosh, (slope(lambda y, x: _inverse_root(subtract(_square(x), 1))),)),
+    "arctanh": Map(np.arctanh, (slope(lambda y, x: divide(1, subtract(1, _square(x)))),)),
+    # SciPy's
+    "erf": Map(_from_math(math.erf), (slope(lambda y, x: _bell(x, 1, 2 / _ROOT_PI)),)),
+    "erfc": Map(_from_math(math.erfc), (slope(lambda y, x: _bell(x, 1, -2 / _ROOT_PI)),)),
+    "ndtr": Map(
+        _from_math(lambda x: 0.5 * math.erfc(-x / math.sqrt(2))),
+        (slope(lambda y, x: _bell(x, 0.5, 1 / math.sqrt(2 * math.pi))),),
+    ),
+    "erfinv": Map(_special("erfinv"), (slope(lambda y, x: _bell(y, -1, _ROOT_PI / 2)),)),
+    "ndtri": Map(_special("ndtri"), (slope(lambda y, x: _bell(y, -0.5, math.sqrt(2 * math.pi))),)),
+    "gammaln": Map(_special("gammaln"), (slope(lambda y, x: apply("psi", x)),)),
+    "psi": Map(_special("psi"), (slope(lambda y, x: apply("polygamma", 1, x)),)),
+    "polygamma": Map(_polygamma, (None, slope(lambda y, order, x: apply("polygamma", add(order, 1), x)))),
+    # distnet's own
+    "identity": Map(np.asarray, (_same,), True),
+    "stop_gradient": Map(np.asarray, (), True),
+    "cast": Map(np.asarray, (lambda g, y, x: cast(g, x.dtype),), True),
+    "where": Map(np.where, (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)), True),
+    "strong_multiply": Map(
+        lambda a, b: np.where((a == 0) | (b == 0), 0, a * b), (slope(lambda y, a, b: b), slope(lambda y, a, b: a))
+    ),
+    "sigmoid": Map(lambda x: np.exp(-np.logaddexp(0, -x)), (slope(lambda y, x: multiply(y, subtract(1, y))),)),
+    "softplus": Map(lambda x: np.logaddexp(0, x), (slope(lambda y, x: apply("sigmoid", x)),)),
+    "relu": Map(lambda x: np.maximum(x, 0), (lambda g, y, x: apply("gate", g, y),)),
+    "gate": Map(lambda x, y: np.where(y > 0, x, 0), (lambda g, _, x, y: apply("gate", g, y), None)),
+    # Its slope is no negative number, so the result has the sign of x, and x need not be kept.
+    "leaky_relu": Map(
+        lambda x, leak: np.where(x < 0, x * leak, x),
+        (lambda g, y, x, leak: where(apply("less", 0, y), g, multiply(g, leak)), None),
+    ),
+    "mix": Map(_mix, (), True),
+    "uniform": Map(_uniform, (), True),
+}

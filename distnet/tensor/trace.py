@@ -1,0 +1,118 @@
+"""One run of NumPy code on stand-ins: what it read from outside, and how far it may go."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from . import primitives as p
+from .errors import Line, TraceError, refusal, users_line
+from .evaluator import evaluate
+from .graph import Node, listener
+
+MOST_OPERATIONS = 100_000
+
+
+class Trace:
+    """`inputs` holds, by label, the value of each input of the graph that is known as it is built."""
+
+    def __init__(self, dtype: np.dtype, is_eager: bool = False, notes_lines: bool = False) -> None:
+        self.dtype, self.is_eager = dtype, is_eager
+        self.inputs: dict[Any, Any] = {}
+        self.constants: list[Any] = []  # the labels of values that were read from outside
+        self.stand_ins: dict[int, Any] = {}  # for parameters and buffers, by the id of their arrays
+        self.lines: dict[Node, Line | None] | None = {} if notes_lines else None
+        self.differentiating: Node | None = None  # whose rule is making nodes
+        self.scan_states: list[list[Node]] = []  # of the scans whose step is running
+        self.refused: TraceError | None = None
+        self._seen: dict[tuple[int, np.dtype], Node] = {}
+        self._values: dict[Node, Any] = {}
+        self._operations = 0
+        self._frame: FrameType | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._frame = sys._getframe(2)
+        try:
+            with _entered(self):
+                yield
+        except Exception as error:
+            # NumPy puts errors of its own in the place of those from `__array__` and `__float__`.
+            if self.refused and error is not self.refused and not isinstance(error, TraceError):
+                raise self.refused.with_traceback(error.__traceback__) from None
+            raise
+        finally:
+            self._frame = None
+
+    def line(self) -> Line | None:
+        return users_line(self._frame)
+
+    def notice(self, node: Node) -> None:
+        if self.lines is not None:
+            self.lines[node] = self.lines.get(self.differentiating) if self.differentiating else self.line()
+        self._operations += self.differentiating is None or node.op == "map"
+        if self._operations > MOST_OPERATIONS * (1 if self.differentiating is None else 4):
+            raise refusal(
+                f"this code runs more than {MOST_OPERATIONS:,} array operations, too many to compile; "
+                "write a long loop with dn.scan, or as operations on whole arrays"
+            )
+
+    def constant(self, value: Any, dtype: np.dtype) -> Node:
+        """An input that holds a copy of `value`, so that the same program serves when that changes."""
+        with np.errstate(over="ignore"):
+            copy = np.array(value, dtype, order="C")
+        known = self._seen.get((id(value), dtype))
+        if known and known.shape == copy.shape and self.inputs[known.setting].tobytes() == copy.tobytes():
+            return known
+        node = self.outside_value(copy, copy.shape, dtype)
+        if copy.ndim:  # numbers that are equal by chance must not change the program
+            self._seen[id(value), dtype] = node
+        return node
+
+    def outside_value(self, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> Node:
+        self.constants.append(label := ("constant", len(self.constants)))
+        self.inputs[label] = value
+        return p.leaf(label, shape, dtype)
+
+    def known_value(self, node: Node) -> Any:
+        """That of a literal or a constant, or else None."""
+        if node.op == "input" and node.setting[0] == "constant":
+            return self.inputs[node.setting]
+        return node.setting if node.op == "literal" else None
+
+    def value(self, node: Node) -> np.ndarray:
+        """What an eager trace shows."""
+        with suspended():
+            return evaluate([node], self.inputs, self._values)[0]
+
+
+class _Current(threading.local):
+    trace: Trace | None = None
+
+
+current = _Current()
+
+
+@contextmanager
+def _entered(trace: Trace | None) -> Iterator[None]:
+    before = current.trace, listener.notice
+    current.trace, listener.notice = trace, trace.notice if trace else None
+    try:
+        yield
+    finally:
+        current.trace, listener.notice = before
+
+
+def suspended() -> Any:
+    """A block whose code runs on real arrays."""
+    return _entered(None)
+
+
+def running_trace(feature: str) -> Trace:
+    if current.trace is None:
+        raise refusal(f"{feature} works inside a layer's compute, a loss or an objective, where distnet traces NumPy")
+    return current.trace
