@@ -19,9 +19,19 @@ from support.problems import (
 )
 
 import distnet as dn
+from distnet.training.replica import Replica
 
 pytestmark = pytest.mark.mpi(min_size=2)
 RANK, LAST = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size - 1
+
+
+@pytest.fixture(autouse=True)
+def repairs(monkeypatch):
+    """`fit` puts replicas right that have drifted apart, which would hide the very fault that these tests look for."""
+    steps, repair = [], Replica.repair
+    monkeypatch.setattr(Replica, "repair", lambda self: (steps.append(self.optimizer.step), repair(self)))
+    yield steps
+    assert not steps, "the replicas were not identical"
 
 
 class Recorder(dn.ParametricFunction):
@@ -89,6 +99,17 @@ def test_every_rank_starts_from_the_first_ranks_weights(strategy):
     fit(alone, comm=MPI.COMM_SELF)
     assert_same_on_every_rank(arrays_of(model))
     assert_close(arrays_of(model), arrays_of(alone))
+
+
+def test_replicas_that_drift_apart_are_noticed_and_put_right(repairs):
+    def round_differently(x, y, _random):
+        if (RANK, optimizer.step) == (LAST, 3):
+            model.buffers["1.running_mean"][0] += 1e-12
+        return x, y
+
+    fit(model := noisy_perceptron(), optimizer=(optimizer := dn.Adam(0.01)), transform=round_differently)
+    assert repairs.pop() == STEPS_PER_EPOCH
+    assert_same_on_every_rank(arrays_of(model))
 
 
 def test_flat_targets_mean_one_column():

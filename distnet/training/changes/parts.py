@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import operator
 import sys
 import sysconfig
 from collections import defaultdict, deque
@@ -32,6 +33,7 @@ Reader = Callable[[Any], Parts]
 _UNCHANGING = (type(None), int, float, complex, str, bytes, range, slice, type(...), np.generic, np.dtype, np.ufunc)
 _MACHINERY = ("distnet.distributed.", "distnet.kernels.", "distnet.training.replica", "distnet.training.hooks")
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+_FIXED = MethodType, BuiltinFunctionType, functools.partial, property, staticmethod, classmethod  # slots are read-only
 _SLOTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__defaults__", "__kwdefaults__"),
     MethodType: ("__self__", "__func__"),
@@ -74,8 +76,10 @@ def has_only_attributes(kind: type) -> bool:
     """Whether attributes are all the state there is: a library's class that has more says so to `pickle`."""
     if is_users(kind) or kind.__module__.startswith("distnet.") or kind is SimpleNamespace:
         return True
+    if hasattr(kind, "__array__") or hasattr(kind, "__setstate__"):
+        return False
     methods = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__")
-    return all(getattr(kind, name) is getattr(object, name) for name in methods) and not hasattr(kind, "__setstate__")
+    return all(getattr(kind, name) is getattr(object, name) for name in methods)
 
 
 @functools.lru_cache(1024)
@@ -175,13 +179,14 @@ def set_part(item: Any, kind: str, key: Any, value: Any) -> None:
     if kind == MEMBER:
         item.clear()
         (item.update if isinstance(item, set) else item.extend)(value)
+    elif kind == SLOT and (isinstance(item, _FIXED) or getattr(item, key, MISSING) is value):
+        pass
     elif kind == SLOT or isinstance(item, type):
         base: Any = type if isinstance(item, type) else object
-        if getattr(item, key, MISSING) is not value or kind != SLOT:
-            base.__delattr__(item, key) if value is MISSING else base.__setattr__(item, key, value)
+        base.__delattr__(item, key) if value is MISSING else base.__setattr__(item, key, value)
     elif kind == VARIABLE:
         cell = item.__closure__[item.__code__.co_freevars.index(key)]
         delattr(cell, "cell_contents") if value is MISSING else setattr(cell, "cell_contents", value)
     else:
         table = item if kind == ITEM else item.__globals__ if kind == GLOBAL else vars(item)
-        table.pop(key, None) if value is MISSING else table.update({key: value})
+        table.pop(key, None) if value is MISSING else operator.setitem(table, key, value)

@@ -73,7 +73,7 @@ class Reach:
             if not (kind == MEMBER and isinstance(item, tuple | frozenset)):
                 self._seen.append((item, read, parts))
             if not isinstance(item, set | frozenset):  # whose order differs from one process to the next
-                pairs = zip(keys, values, strict=True)
+                pairs = zip(keys, values, strict=False)  # a logger's thread may be adding to them
                 yield from ((value, Place(item, kind, key)) for key, value in pairs if not is_constant(type(value)))
 
     def __contains__(self, item: Any) -> bool:
