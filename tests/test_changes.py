@@ -82,6 +82,43 @@ def test_a_change_that_cannot_be_carried_is_refused_on_one_rank_too():
     refused(lambda state: x.fill(0), "LocalShard", run | {"x": dn.LocalShard(x, run["y"]), "y": None})
 
 
+@pytest.mark.parametrize("kind", ["list", "frame"])
+def test_a_change_to_data_of_which_fit_reads_a_copy_is_refused(kind):
+    import pandas
+
+    run = new_run()
+    y = run["y"] = run["y"].tolist() if kind == "list" else pandas.DataFrame(run["y"]).astype({0: np.float32})
+
+    def change(_state):
+        y[0] = [0.0, 0.0] if kind == "list" else 0.0
+
+    with pytest.raises(ValueError, match="changed y, but fit reads a copy"):
+        train(run, callbacks=[change])
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("transform", [None, lambda x, y, random: (x, y)], ids=["plain", "transformed"])
+def test_large_data_follows_a_change_however_it_is_read(order, transform):
+    x = np.random.default_rng(0).normal(size=(400, 64)).copy(order)
+    inside, between = (new_run(x=x, y=x[:, :2].copy("F"), transform=transform) for _ in range(2))
+    for _ in range(2):
+        expected = train(between, epochs=1)
+        x *= -1
+    assert_identical(train(inside, epochs=2, callbacks=[lambda state: np.negative(x, x) is None]), expected)
+
+
+def test_new_data_of_the_same_length_starts_a_new_epoch():
+    def rows_seen(x):
+        seen = []
+        train(run, x=x, shuffle=False, max_steps=1, transform=lambda x, y, _: (seen.append(x) or x, y))
+        return seen[-1]
+
+    x = (run := new_run())["x"]
+    rows_seen(x)
+    np.testing.assert_array_equal(rows_seen(x), x[12:24])
+    np.testing.assert_array_equal(rows_seen(x + 1), x[:12] + 1)
+
+
 def test_data_that_a_callback_reaches_by_stealth_is_locked():
     run = new_run()
     hidden = iter([run["x"]])
@@ -108,7 +145,8 @@ def test_a_checkpoint_cannot_name_a_librarys_function(tmp_path):
     run()
     path = max(tmp_path.glob("*.safetensors"))
     description, tensors = container.read(path)
-    assert (name := json.dumps(["named", "numpy", "tanh"])) in description["run"]
+    name = json.dumps(["named", "numpy", "tanh"])
+    assert name in description["run"]
     description["run"] = description["run"].replace(name, json.dumps(["named", "os", "getpid"]))
     container.write(path, description, tensors)
     with pytest.raises(dn.MismatchError, match="there is none"):

@@ -54,7 +54,9 @@ def test_a_regularizer_that_fails_leaves_all_weights_and_state():
         train(failed)
     train(stopped, max_steps=2)
     assert_identical(arrays(failed), arrays(stopped))
-    assert_identical(*({name: own["velocity"] for name, own in run["optimizer"].state.items()} for run in (failed, stopped)))
+    assert_identical(
+        *({name: own["velocity"] for name, own in run["optimizer"].state.items()} for run in (failed, stopped))
+    )
 
 
 @pytest.mark.parametrize("monitor", ["val_loss", "loss"])

@@ -1,7 +1,7 @@
 """Run callbacks on rank 0, and bring what they decided and changed to every rank."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,18 +10,19 @@ import numpy as np
 from ..distributed.communicator import on_every_rank
 from ..formats.model_file import arrays_of
 from .callbacks import HookFunctions, is_built_in
-from .callbacks import hook_functions as hook_functions
-from .changes import apply_version_1_changes as apply_changes  # noqa: F401
+from .changes.data import DataWatch
 from .changes.encoding import Encoder
 from .changes.parts import ATTRIBUTE
 from .changes.reach import CONTENT, Place, Reach
-from .changes.record import Record, data_roots, held_roots, run_roots
+from .changes.record import Record, held_roots, run_roots
 from .changes.sharing import Parcel
 from .changes.watch import Watch, out_of_reach, read_only
 from .plan import Plan
 from .replica import Replica
 from .rivals import score_rival
 from .state import State, to_json
+
+_RATE = ("_rate", "_schedule")  # each step reads them anew
 
 
 class Outcome(NamedTuple):
@@ -56,14 +57,21 @@ class Hooks:
             self._prepare_watches()
 
     def _prepare_watches(self) -> None:
-        self._watch = Watch(run_roots(self._plan))
-        self._optimizer_watch = Watch({"optimizer": self._plan.optimizer})
         self._held = self._record.origin[1] if self._record else Reach(self._held_roots)
-        self._data = Reach(data_roots(self._plan))
+        self._data = DataWatch(self._plan, self._held, is_told=self._communicator.size > 1 or bool(self._record))
+        self._watch = Watch(run_roots(self._plan), steady=self._data.reach.arrays)
+        self._optimizer_watch = Watch({"optimizer": self._plan.optimizer})
+        self._weights = self._find_weights()
         self._locked = out_of_reach(self._watch.reach, self._held)
-        self._ignored = {id(item) for item in (*self._locked, *self._data.sealed)}
+        locked = set(map(id, self._locked))
+        large = [array for array in self._data.unseen if id(array) not in locked and array.nbytes > 1 << 16]
+        self._has_unseen_data = bool(large)
+        self._ignored = locked | set(map(id, (*large, *self._data.reach.sealed)))
         self._are_built_in = {hook: all(map(is_built_in, listed)) for hook, listed in self._functions.items()}
         self._process = os.getpid()
+
+    def _find_weights(self) -> set[int]:
+        return set(map(id, arrays_of(self._state.model).values()))
 
     def run(self, hook: str) -> Outcome:
         """What a callback changed before it raised also reaches every rank."""
@@ -98,60 +106,62 @@ class Hooks:
             raise self._failure
 
     def _call(self, hook: str) -> _Report:
-        state, optimizer, is_alone = self._state, self._plan.optimizer, self._communicator.size == 1
+        optimizer, is_alone = self._plan.optimizer, self._communicator.size == 1
         # Until a run ends, distnet's own callbacks change nothing but the learning rate.
         is_light = self._are_built_in[hook] and hook in ("on_start", "on_validation")
-        watch = self._optimizer_watch if is_light else self._watch
-        weights = {} if is_light else {id(array): array for array in arrays_of(state.model).values()}
-        watch.begin(self._ignored | weights.keys() if is_alone else self._ignored)  # loading beats comparing
+        watch, was_split = self._optimizer_watch if is_light else self._watch, optimizer._split_by is not None
+        if watch.catch_up() and not is_light:
+            self._weights = self._find_weights()
+        watch.begin(self._ignored | self._weights if is_alone else self._ignored)  # loading beats comparing
+        if not is_light:
+            self._data.begin()
+
+        stops = self._call_functions(hook, locked=[] if is_light else self._locked)
+
+        places = watch.end()
+        others = [place for place in places if not (place.kind == CONTENT and id(place.holder) in self._weights)]
+        changed_data = not is_light and (self._data.end(others) or self._has_unseen_data)
+        changed_weights = len(others) < len(places) or (is_alone and not is_light)
+        changed_more = any(not (place.holder is optimizer and place.key in _RATE) for place in others)
+        if self._state_watch and self._state_watch.end():
+            optimizer.renew_state(self._state.model)
+            places.append(Place(optimizer, ATTRIBUTE, "state"))
+            changed_more = True
+        changed_more |= was_split and self._state_watch is not None
+        parcel = self._encode(places, watch.reach, arrays_of(self._state.model).values() if changed_more else ())
+        if self._record:
+            self._record.note(others, watch.reach)
+        return _Report(Outcome(stops, changed_data), parcel, changed_weights, changed_more, self._failure is not None)
+
+    def _call_functions(self, hook: str, locked: list[np.ndarray]) -> bool:
+        """Whether any asked to stop."""
+        state, optimizer, stops = self._state, self._plan.optimizer, False
         self._state_watch: Watch | None = None
-        was_split, stops = optimizer._split_by is not None, False
         optimizer._before_state_is_read, state._scorer = self._fetch_state, lambda rival: self._ask("_score", rival)
         try:
             if vars(optimizer).get("state") in self._held:
                 self._fetch_state()
-            with read_only([] if is_light else self._locked):
-                stops = any([_verdict(function, state) for function in self._functions[hook]])  # noqa: C419
+            with read_only(locked):
+                for function in self._functions[hook]:
+                    stops |= _verdict(function, state)
         except (Exception, KeyboardInterrupt) as error:
             self._failure = error
         finally:
             vars(optimizer).pop("_before_state_is_read", None)
             state._scorer = None
-
-        if not (state.model is self._plan.cost.estimator is self._watch.reach.roots["model"]) or (
-            state.optimizer is not optimizer
-        ):
+        model = self._watch.reach.roots["model"]
+        if not (state.model is model and self._plan.cost.estimator is model and state.optimizer is optimizer):
+            state.model, self._plan.cost.estimator, state.optimizer = model, model, optimizer
             raise ValueError("a callback replaced the model or the optimizer; change them in place, or call fit again")
         if self._record:
             to_json(state.memory)  # fail now, and not at a save hours later
-        places = watch.end()
-        others = [place for place in places if not (place.kind == CONTENT and id(place.holder) in weights)]
-        changed_data = self._is_in_data(others)
-        if changed_state := bool(self._state_watch and self._state_watch.end()):
-            optimizer.renew_state(state.model)
-            places.append(Place(optimizer, ATTRIBUTE, "state"))
-        parcel = self._encode(places, watch.reach)
-        if self._record:
-            self._record.note(others, watch.reach)
-        changed_more = bool(others) or changed_state or (was_split and self._state_watch is not None)
-        changed_weights = bool(places) or (is_alone and not is_light)
-        return _Report(Outcome(stops, changed_data), parcel, changed_weights, changed_more, self._failure is not None)
+        return stops
 
-    def _is_in_data(self, places: list[Place]) -> bool:
-        holders = [place.holder for place in places if place.holder in self._data]
-        for dataset in self._plan.datasets if holders else ():
-            if dataset.is_local and any(holder in Reach({"": dataset.sources}) for holder in holders):
-                raise ValueError(
-                    "a callback changed the data in a LocalShard, but it runs on rank 0 and cannot reach the other "
-                    "ranks' rows; change each shard between calls of fit"
-                )
-        return bool(holders)
-
-    def _encode(self, places: list[Place], reach: Reach) -> Parcel:
+    def _encode(self, places: list[Place], reach: Reach, model_arrays: Collection[np.ndarray]) -> Parcel:
         """Also on one rank, so that the same changes are refused there."""
         if not places:
             return Parcel([], [])
-        encoder = Encoder(reach, self._held, arrays_of(self._state.model).values())
+        encoder = Encoder(reach, self._held, model_arrays)
         encoder.add(places)
         self._sent = encoder.arrays
         return Parcel.of(encoder)

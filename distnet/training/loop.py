@@ -34,7 +34,7 @@ class Loop:
         self._start()
         while not self._is_finished():
             self._state.epoch = optimizer.epoch + 1
-            for parts in (feed := self._feed).batches(optimizer.epoch, self._place):
+            for parts in self._feed.batches(optimizer.epoch, self._place):
                 self._ctrl_c.is_in_step = True
                 totals = self._step(parts)
                 self._ctrl_c.is_in_step = False
@@ -45,13 +45,14 @@ class Loop:
                     self._review(ends_epoch=self._place == 0)
                 if checkpoints and totals[SAVE] and self._replica.strategy.is_in_sync():
                     self._save(checkpoints)
-                if tally.is_stopped or optimizer.step >= self._last_step or feed is not self._feed:
+                if tally.is_stopped or optimizer.step >= self._last_step:
                     break
         # Saved first, so that a later call with a higher `max_steps` finds the run as if it had never ended.
         if checkpoints:
             self._save(checkpoints)
         if self._place and tally.epoch_weight and not tally.is_stopped:
             self._review(ends_epoch=True)
+        self._feed.wait()
         self._hooks.run("on_end")
 
     def __init__(
@@ -72,26 +73,23 @@ class Loop:
         self._place = self._starting_place()  # rows done in this epoch
         self._steps = self._rows = 0  # in this call of `fit`
 
-        self._feed, self._ctrl_c = self._new_feed(), CtrlC(communicator)
-        self._replica = Replica(plan.cost, plan.optimizer, communicator, plan.settings, borrows=plan.transform is None)
+        settings, is_plain = plan.settings, plan.transform is None
+        order = Order(plan.dataset, plan.batch_size, settings.seed, plan.shuffle, communicator.rank, communicator.size)
+        self._feed = Feed(plan.dataset, order, communicator.size, settings.micro_batch_size, gathers=is_plain)
+        self._ctrl_c = CtrlC(communicator)
+        self._replica = Replica(plan.cost, plan.optimizer, communicator, settings, borrows=is_plain)
         if state.resumed:
             self._replica.follow_changes()
         self._replica.profile.events = None if timeline is None else []
-        self._hooks = Hooks(hooks, plan, self._replica, state, getattr(checkpoints, "changes", None))
+        self._hooks = Hooks(hooks, plan, self._replica, state, checkpoints.changes if checkpoints else None)
         self._reviewer = Review(plan, self._replica, self._hooks, state, tally)
         last_epoch = None if plan.epochs is None else int(self._last_epoch)
         self._progress = Progress(shows_progress and communicator.rank == 0, self._steps_left(), last_epoch)
 
-    def _new_feed(self) -> Feed:
-        plan, rank, size = self._plan, self._communicator.rank, self._communicator.size
-        order = Order(plan.dataset, plan.batch_size, plan.settings.seed, plan.shuffle, rank, size)
-        return Feed(plan.dataset, order, size, plan.settings.micro_batch_size, gathers=plan.transform is None)
-
     def _follow(self, outcome: Outcome) -> None:
         self._tally.is_stopped |= outcome.stops
-        if outcome.changed_data:  # the feed has read ahead, and may hold converted copies
-            self._feed.close()
-            self._feed = self._new_feed()
+        if outcome.changed_data:
+            self._feed.refresh()
 
     def _starting_place(self) -> int:
         position = self._optimizer.position
@@ -154,6 +152,7 @@ class Loop:
 
     def _review(self, ends_epoch: bool) -> None:
         state = self._state
+        self._feed.wait()  # users' code may call a library that a source is reading with
         outcome = self._reviewer.run(
             ends_epoch, lambda: self._progress.reviewed(state.epoch, self._steps, self._rows, state.metrics)
         )

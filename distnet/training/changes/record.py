@@ -9,14 +9,11 @@ from ...core.errors import FormatError, MismatchError
 from ...formats.model_file import arrays_of
 from ..plan import Plan
 from ..state import State
+from .data import data_roots
 from .decoding import Decoder
 from .encoding import Encoder
 from .parts import MEMBER
 from .reach import Place, Reach
-
-
-def data_roots(plan: Plan) -> dict[str, Any]:
-    return {name: source for each in plan.datasets for name, source in zip(each.names, each.sources, strict=True)}
 
 
 def run_roots(plan: Plan) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import io
 import pickle
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from .reach import CONTENT, Place, Reach, owner_of
 
-_LARGEST_COPIED_BYTES, _BLOCK_BYTES = 1 << 24, 1 << 20
+_LARGEST_COPIED_BYTES, _BLOCK_BYTES = 1 << 22, 1 << 20
 _LARGEST_ALWAYS_COMPARED_BYTES = 1 << 14
 
 
@@ -46,6 +47,11 @@ def _sealed_mark(item: Any) -> bytes | None:
     return content.getvalue()
 
 
+def _mark(item: Any) -> Any:
+    """Equal for equal content."""
+    return _array_mark(item) if isinstance(item, np.ndarray) and not item.dtype.hasobject else _sealed_mark(item)
+
+
 def _can_be_written(array: np.ndarray) -> bool:
     owner = owner_of(array)
     return array.flags.writeable or (isinstance(owner, np.ndarray) and owner.flags.writeable)
@@ -55,13 +61,16 @@ def out_of_reach(watched: Reach, callbacks: Reach) -> list[np.ndarray]:
     """The large arrays whose memory the callbacks have no way to, and that can be locked in case they find one."""
     if any(hasattr(type(item), "__array__") or isinstance(item, memoryview) for item in callbacks.sealed):
         return []  # a data frame or the like may share any array's memory
-    reached = {id(owner_of(array)) for array in callbacks.arrays}
-    large = ((array, owner_of(array)) for array in watched.arrays if array.nbytes > _LARGEST_ALWAYS_COMPARED_BYTES)
-    return [
-        array
-        for array, owner in large
-        if id(owner) not in reached and isinstance(owner, np.ndarray) and owner.flags.writeable
-    ]
+    reached = defaultdict[int, list[np.ndarray]](list)
+    for array in callbacks.arrays:
+        reached[id(owner_of(array))].append(array)
+
+    def can_be_locked(array: np.ndarray) -> bool:
+        owner = owner_of(array)
+        is_reached = any(np.may_share_memory(array, other) for other in reached.get(id(owner), ()))
+        return isinstance(owner, np.ndarray) and owner.flags.owndata and owner.flags.writeable and not is_reached
+
+    return [array for array in watched.arrays if array.nbytes > _LARGEST_ALWAYS_COMPARED_BYTES and can_be_locked(array)]
 
 
 @contextmanager
@@ -82,22 +91,32 @@ def read_only(arrays: list[np.ndarray]) -> Iterator[None]:
 
 
 class Watch:
-    def __init__(self, roots: dict[str, Any]) -> None:
+    """Nothing but the watched code changes the arrays in `steady`, so one look serves as after and as before."""
+
+    def __init__(self, roots: dict[str, Any], steady: Collection[np.ndarray] = ()) -> None:
         self.reach, self._is_current = Reach(roots), True
-        self._marks: list[tuple[Any, Any, Any]] = []
+        self._steady = set(map(id, steady))
+        self._marks: dict[int, tuple[Any, Any]] = {}
+
+    def catch_up(self) -> bool:
+        """Whether other objects can be reached than at the last look."""
+        if is_outdated := not (self._is_current and self.reach.look_again()[1]):
+            self.reach = Reach(self.reach.roots)
+        return is_outdated
 
     def begin(self, ignored: Collection[int] = ()) -> None:
-        """`ignored` has the ids of arrays and sealed objects whose content is not compared."""
-        if not (self._is_current and self.reach.look_again()[1]):
-            self.reach = Reach(self.reach.roots)
+        """After `catch_up`. `ignored` has the ids of arrays and sealed objects whose content is not compared."""
         arrays = (array for array in self.reach.arrays if id(array) not in ignored and _can_be_written(array))
-        self._marks = [(array, _array_mark, _array_mark(array)) for array in arrays]
-        self._marks += [
-            (item, _sealed_mark, _sealed_mark(item)) for item in self.reach.sealed if id(item) not in ignored
-        ]
+        items = [*arrays, *(item for item in self.reach.sealed if id(item) not in ignored)]
+        self._marks = {id(item): self._marks.get(id(item)) or (item, _mark(item)) for item in items}
 
     def end(self) -> list[Place]:
         """What has changed since `begin`. Paths in `reach` are still those from before."""
         places, self._is_current = self.reach.look_again()
-        marks, self._marks = self._marks, []
-        return places + [Place(item, CONTENT) for item, mark, before in marks if mark(item) != before]
+        before, self._marks = self._marks, {}
+        for key, (item, mark) in before.items():
+            if (now := _mark(item)) != mark:
+                places.append(Place(item, CONTENT))
+            if key in self._steady:
+                self._marks[key] = item, now
+        return places
