@@ -12,10 +12,12 @@ from support.problems import full_recipe
 
 
 def train(pause=0.0, **settings):
+    os.environ["SECONDS_A_STEP"] = str(pause)  # in the closure, a checkpoint would count it as the transform's setting
+
     def dawdle(x, y, _random):
-        if pause:
+        if seconds := float(os.environ["SECONDS_A_STEP"]):
             os.write(1, f"rank {dn.world().rank} of {dn.world().size} is process {os.getpid()};\n".encode())
-            time.sleep(pause)
+            time.sleep(seconds)
         return x, y
 
     return full_recipe(transform=dawdle, **settings)
