@@ -23,6 +23,7 @@ from .costs.cost import Cost
 from .costs.cross_entropy import BinaryCrossEntropy, CrossEntropy
 from .costs.loss import MSE, Loss
 from .costs.regularizers import L2
+from .data.fingerprint import array_contents, require_agreement
 from .data.sources import Source
 from .distributed.communicator import SINGLE
 from .distributed.job import resolve
@@ -39,6 +40,7 @@ from .training.fit import fit
 
 _ACTIVATIONS = {"relu": ReLU, "tanh": Tanh, "logistic": Sigmoid, "identity": Identity, "gelu": GELU, "silu": SiLU}
 _INPUTS: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+_SPARSE_ARRAYS = ("data", "indices", "indptr")
 _USUAL_BATCH_SIZE, _SMALL_DATA_VALUES = 200, 10_000
 
 
@@ -136,10 +138,14 @@ class _Perceptron(BaseEstimator):
             raise ValueError("sample_weight is zero for every row; at least one weight must be above zero")
         communicator = resolve(None) if flag("distributed", self.distributed) else SINGLE
         seed = communicator.broadcast(int(check_random_state(self.random_state).randint(1 << 31)))
-        if goes_on:
-            model, optimizer = self.model_, self._optimizer
-        else:
-            model, optimizer = self._network(x, outputs).initialize(seed), self._new_optimizer()
+        if sparse.issparse(x) and communicator.size > 1:  # `fit` only samples a source
+            with communicator.operation("fit"):
+                stored = {f"values of x.{name}": array_contents(getattr(x, name)) for name in _SPARSE_ARRAYS}
+                require_agreement(communicator, stored)
+        model = self.model_ if goes_on else self._network(x, outputs).initialize(seed)
+        optimizer = self._optimizer if goes_on else self._new_optimizer()
+        if hasattr(self, "feature_names_in_"):  # so that `model_` and its file know them too
+            vars(model)["input_names"] = {"inputs": [{"columns": self.feature_names_in_.tolist()}], "targets": {}}
         optimizer.learning_rate = self.learning_rate_init
 
         data, held_out, monitor = [x, y] if weights is None else [x, y, weights], None, "loss"

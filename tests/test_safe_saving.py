@@ -146,3 +146,15 @@ def test_after_a_warm_start_that_diverges_training_goes_on_as_if_it_had_not_been
 @pytest.mark.parametrize(("patience", "epochs"), [(np.inf, 30), (3, 5)])
 def test_infinite_patience_runs_every_epoch(patience, epochs):
     assert dn.DistnetClassifier(4, max_iter=30, tol=9, n_iter_no_change=patience).fit(FRAME, LABELS).n_iter_ == epochs
+
+
+@pytest.mark.parametrize("source", ["model", "run", "estimator"])
+@pytest.mark.parametrize("is_built_by_script", [False, True])
+def test_a_file_keeps_the_names_of_the_columns(source, is_built_by_script, tmp_path):
+    if source == "estimator":
+        model = dn.DistnetClassifier((13, 11), max_iter=1).fit(FRAME, LABELS).model_
+    else:
+        fit(model := perceptron(), (FRAME, table()[1]), checkpoint=tmp_path / "run")
+    dn.save(model, tmp_path / "model")
+    loaded = dn.load(tmp_path / ("run" if source == "run" else "model"), perceptron(3) if is_built_by_script else None)
+    np.testing.assert_array_equal(dn.predict(loaded, FRAME[list("fedcba")]), dn.predict(loaded, FRAME.to_numpy()))

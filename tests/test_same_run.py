@@ -40,6 +40,8 @@ SETTINGS = {
     "an option": "options = Namespace(scale=VALUE)\nf = lambda x: x * options.scale",
     "an entry": "options = {'a': [0, {'b': VALUE}]}\nf = lambda x: x * options['a'][1]['b']",
     "an array": "scale = np.full(5000, VALUE)\nf = lambda x: x * scale",
+    "a named tuple": "import collections\nn = collections.namedtuple('N', 'a')(VALUE)\nf = lambda x: x * n.a",
+    "a series": "import pandas\nmeans = pandas.Series([1, VALUE])\nf = lambda x: x - means.values",
     "a helper": "def helper(x): return x * VALUE\nf = lambda x: helper(x)",
     "an inner function": "scale = VALUE\nf = lambda x: sum(each * scale for each in x)",
     "a private attribute": "class F:\n def __call__(self, x): return x * self._scale\nf = F()\nf._scale = VALUE",
@@ -118,11 +120,12 @@ def test_code_is_compared_only_under_one_version_of_python():
 class Scale(dn.ParametricFunction):
     def __init__(self, factor):
         self.factor, self.calls = factor, 0
-        self.parameters = {"shift": np.random.default_rng().normal(size=6)}
+        self.shift = np.random.default_rng().normal(size=6)
+        self.parameters = {"shift": self.shift}
 
     def output(self, x):
         self.calls += 1
-        return x * self.factor + self.parameters["shift"]
+        return x * self.factor + self.shift[None]
 
     def gradients(self, _x, output_gradient):
         return output_gradient * self.factor, {"shift": output_gradient.sum(0)}

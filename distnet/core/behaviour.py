@@ -20,7 +20,7 @@ from .bytecode import read_code
 from .function import ParametricFunction
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_DEEPEST, _MOST_ITEMS, _MOST_AS_TEXT = 16, 1000, 32
+_DEEPEST, _MOST_VISITS, _MOST_ITEMS, _MOST_AS_TEXT, _SAMPLED_ROWS = 16, 10_000, 1000, 32, 128
 _NOT_RUN_IN_TRAINING = ("draw", "initialize", "starting_values")
 _CHANGING = (
     "append",
@@ -35,6 +35,7 @@ _CHANGING = (
     "clear",
     "fill",
 )
+_TRAINED = ((".", "parameters"), (".", "buffers"))
 _MISSING: Any = object()
 Trail = tuple[str | int, ...]  # the variables, attributes and objects through which a value was reached
 
@@ -61,12 +62,14 @@ def _member(owner: Any, kind: str, name: Any) -> Any:
     """Without running any of the user's code: a property is given as its method."""
     if kind == "[":
         with suppress(LookupError, TypeError):
-            return dict(owner)[name] if isinstance(owner, dict) else owner[name]
+            return dict.get(owner, name, _MISSING) if isinstance(owner, dict) else owner[name]
         return _MISSING
     on_class = inspect.getattr_static(type(owner), name, None)
     if isinstance(on_class, property | cached_property):
         return MethodType(on_class.fget if isinstance(on_class, property) else on_class.func, owner)  # type: ignore[arg-type]
-    if isinstance(on_class, FunctionType | MemberDescriptorType | staticmethod | classmethod):
+    if isinstance(on_class, FunctionType | MemberDescriptorType | staticmethod | classmethod) or isinstance(
+        owner, tuple
+    ):
         return getattr(owner, name, _MISSING)
     return inspect.getattr_static(owner, name, _MISSING)
 
@@ -76,18 +79,20 @@ def _can_follow(owner: Any, kind: str) -> bool:
         return isinstance(owner, dict | list | tuple)
     if isinstance(owner, type | ModuleType):
         return not _is_library(owner)
-    return isinstance(owner, Namespace | SimpleNamespace) or not (isinstance(owner, tuple) or _is_library(type(owner)))
+    return isinstance(owner, Namespace | SimpleNamespace) or not _is_library(type(owner))
 
 
 class _Search:
     def __init__(self, is_layer: bool) -> None:
         self.found: dict[str, tuple[Any, Trail]] = {}
         self.changed: set[str | int] = set()
-        self._is_layer, self._open = is_layer, list[Any]()
+        self._is_layer, self._open, self._visits = is_layer, list[Any](), 0
         self._functions_read: dict[Any, Any] = {}  # holds their arguments, so that no `id` is used again
 
     def visit(self, name: str, value: Any, trail: Trail) -> None:
-        if value is _MISSING or len(self._open) > _DEEPEST or any(value is each for each in self._open):
+        self._visits += 1
+        is_too_far = len(self._open) > _DEEPEST or self._visits > _MOST_VISITS
+        if value is _MISSING or is_too_far or any(value is each for each in self._open):
             return
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
             value = float(value) if value.dtype.kind == "f" else value.item()
@@ -101,6 +106,10 @@ class _Search:
             self._open.pop()
 
     def _visit_object(self, name: str, value: Any, trail: Trail) -> None:
+        if isinstance(value, np.memmap) and value.ndim:
+            value = value[:: 1 + len(value) // _SAMPLED_ROWS]
+        elif hasattr(type(value), "iloc"):  # of pandas
+            value = value.to_numpy()
         if isinstance(value, np.ndarray):
             self.found[name] = value if value.dtype.kind in "biufc" else list(value.shape), trail
         elif isinstance(value, set | frozenset):
@@ -190,7 +199,7 @@ class _Search:
                     break  # as in `counts[0] += 1`
                 steps += [id(value), f".{member}"] if kind == "." else [id(value)]
                 is_inherited = any(_is_ours(base) and hasattr(base, str(member)) for base in type(value).__mro__)
-                value = _MISSING if is_inherited else _member(value, kind, member)
+                value = _MISSING if is_inherited or (kind, member) in _TRAINED else _member(value, kind, member)
                 shown += f".{member}" if kind == "." else f"[{member!r}]"
             if is_changed and not isinstance(value, ModuleType | np.ufunc):
                 self.changed.add(id(value))

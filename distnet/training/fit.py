@@ -76,8 +76,8 @@ def fit(
                 settings=StepSettings(seed, micro_batch_size, precision, strategy, compression, sync_every).checked(
                     cost
                 ),
-                dataset=Dataset(x, y, sample_weight),
-                validation=validation_set(validation_data),
+                dataset=Dataset(x, y, sample_weight, model=cost.estimator),
+                validation=validation_set(validation_data, cost.estimator),
                 metrics=named_metrics(metrics, cost.loss),
                 batch_size=batch_size,
                 epochs=epochs,

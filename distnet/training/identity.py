@@ -1,9 +1,8 @@
 """What tells one run from another, beyond its plain settings: its functions, and the weights that it starts from."""
 
-import copy
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,11 +29,23 @@ def _digested(found: dict[str, Any]) -> dict[str, Any]:
     return {key: array_contents(value) if isinstance(value, np.ndarray) else value for key, value in found.items()}
 
 
+def _untrained(found: dict[str, Any], cost: Cost) -> dict[str, Any]:
+    """Code may read a parameter or a buffer through an attribute of its own."""
+    arrays = [key for key, value in found.items() if isinstance(value, np.ndarray)]
+    owners = (cost.estimator, getattr(cost, "loss", None)) if arrays else ()
+    stores = [getattr(owner, name, None) for owner in owners for name in ("parameters", "buffers")]
+    trained = [array for store in stores if isinstance(store, Mapping) for array in store.values()]
+    left_out = {key for key in arrays if any(np.may_share_memory(found[key], array) for array in trained)}
+    return {key: value for key, value in found.items() if key not in left_out}
+
+
 def _functions(cost: Cost, optimizer: Optimizer, transform: Any) -> dict[str, Any]:
     items = {"the transform": transform, "the schedule": optimizer._schedule, "the optimizer": optimizer}
     items |= {"the cost": cost, "the loss": getattr(cost, "loss", None)}
     items |= {f"regularizer {index}": each for index, each in enumerate(cost.all_regularizers)}
-    return {key: value for name, item in items.items() for key, value in behaviour(name, item).items()}
+    return _untrained(
+        {key: value for name, item in items.items() for key, value in behaviour(name, item).items()}, cost
+    )
 
 
 def _statistics(model: ParametricFunction) -> dict[str, np.ndarray]:
@@ -57,7 +68,7 @@ def _is_unseeded(layer: ParametricFunction, name: str) -> bool:
     if not is_registered(layer) or isinstance(layer, Standardize) or name not in layer.own_parameters:
         return False
     twin = object.__new__(type(layer))
-    vars(twin).update({key: copy.copy(value) for key, value in vars(layer).items() if key not in layer.shapes()})
+    vars(twin).update({key: value for key, value in vars(layer).items() if key not in layer.shapes()})
     drawn, array = twin.own_parameters[name], layer.own_parameters[name]
     return np.array_equal(drawn.astype(np.float32), array.astype(np.float32)) and drawn.min() < drawn.max()
 
@@ -79,9 +90,10 @@ def _start_key(name: str) -> str:
 def details(cost: Cost, optimizer: Optimizer, transform: Any) -> dict[str, Any]:
     """Each of these is compared only if a checkpoint has it too."""
     model = cost.estimator
-    found = _functions(cost, optimizer, transform) | _statistics(model)
+    found: dict[str, Any] = {}
     for prefix, layer in walk(model):
         found |= behaviour(f"layer {prefix[:-1]}" if prefix else "the model", layer, is_layer=True)
+    found = _untrained(found, cost) | _functions(cost, optimizer, transform) | _statistics(model)
     for full_name, layer, name, array in _given_arrays(model):
         found[_start_key(full_name)] = "unseeded" if _is_unseeded(layer, name) else array
     drawn = ((prefix, vars(layer)) for prefix, layer in walk(model) if "_is_loaded" not in vars(layer))

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ..core.arguments import flag, whole_number
+from ..core.function import ParametricFunction
 from ..core.settings import describe
 from ..costs.cost import Cost
 from ..costs.metrics import AnyMetric
@@ -14,19 +15,19 @@ from ..data.fingerprint import contents, glance, outline, require_agreement
 from ..data.transform import Transform, transformed
 from ..distributed.communicator import Communicator
 from ..optimizers.optimizer import Optimizer
-from .checks import check_data, check_metrics, first_non_finite
+from .checks import check_data, check_metrics, first_non_finite, remember_names
 from .identity import shared_by_ranks
 from .replica import StepSettings
 
 
-def validation_set(data: Any) -> Dataset | None:
+def validation_set(data: Any, model: ParametricFunction) -> Dataset | None:
     if data is None:
         return None
     if isinstance(data, LocalShard):
         data = [data]
     elif not (isinstance(data, tuple | list) and len(data) in (2, 3)):
         raise TypeError("validation_data must be (x, y), (x, y, sample_weight) or a dn.LocalShard")
-    return Dataset(*data, label="validation ")  # type: ignore[misc]
+    return Dataset(*data, label="validation ", model=model)  # type: ignore[misc]
 
 
 @dataclass
@@ -90,8 +91,10 @@ class Plan:
         """Raise on every rank if the data is unfit, or the ranks differ in their plans or the `outputs` they use."""
         local = [dataset.is_local for dataset in self.datasets]
         require_agreement(communicator, {"use of LocalShard for the data and validation_data": local})
-        for dataset in self.datasets:
-            dataset.join_shards(communicator)
+        self.dataset.join_shards(communicator)
+        if validation := self.validation:
+            communicator.together(lambda: validation.follow(self.dataset, is_transformed=self.transform is not None))
+            validation.join_shards(communicator)
         if communicator.size > 1:
             uses = {f"use of {name}": value is not None for name, value in outputs.items()}
             limits = {"epochs": self.epochs, "max_steps": self.max_steps, "optimizer's step": self.optimizer.step}
@@ -117,3 +120,4 @@ class Plan:
             if found := first_non_finite(validation, arrays, rows, self.cost.estimator.dtype):
                 raise ValueError(found)
             check_metrics(self.cost, validation, self.metrics)
+        remember_names(self.cost.estimator, self.dataset, first_row)

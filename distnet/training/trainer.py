@@ -16,7 +16,7 @@ from ..distributed.job import resolve
 from ..distributed.strategies.strategy import LOSS, WEIGHT
 from ..optimizers.optimizer import Optimizer
 from .batch_check import BatchCheck
-from .checks import check_data
+from .checks import check_data, remember_names
 from .identity import shared_by_ranks
 from .replica import Replica, StepSettings
 
@@ -66,14 +66,15 @@ class Trainer:
     def step(self, x: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Update the model from one batch, and return that batch's mean loss before the update."""
         communicator, replica = resolve(self._comm, self._timeout), self._replica
-        if replica is None or not replica.is_open or self.optimizer.step % _STEPS_BETWEEN_COMPARISONS == 0:
+        is_thorough = self.optimizer.step % _STEPS_BETWEEN_COMPARISONS == 0
+        if replica is None or not replica.is_open or is_thorough:
             with communicator.operation("Trainer.step", self._timeout):
                 replica = self._replica = self._compare_and_open(communicator, x, y, sample_weight)
         activity = communicator.activity
         usual_timeout, activity.timeout = activity.timeout, self._timeout or activity.timeout
         communicator.begin("Trainer.step", self.optimizer.step + 1)
         try:
-            dataset = Dataset(x, y, sample_weight)
+            dataset = Dataset(x, y, sample_weight, model=self.cost.estimator)
             dataset.join_shards(communicator)
             dataset.require_rows(with_targets=True)
             replica.refresh()
@@ -81,7 +82,8 @@ class Trainer:
             if communicator.size == 1 or dataset.is_local:
                 totals = replica.advance(dataset, parts, dataset.rows)
             else:
-                check = BatchCheck(dataset, communicator, replica.strategy.layout.size, self.optimizer.step)
+                check = self._batch_check
+                check.look_at(dataset, self.optimizer.step, is_thorough)
                 totals = replica.advance(dataset, parts, dataset.rows, check.vote, check.verify)
         except BaseException as error:
             communicator.note_failure(error)
@@ -91,23 +93,32 @@ class Trainer:
         return totals[LOSS] / totals[WEIGHT] if totals[WEIGHT] else 0.0
 
     def _compare_and_open(self, communicator: Communicator, *data: Any) -> Replica:
-        dataset = communicator.together(lambda: Dataset(*data))
+        if self._replica and self._replica.is_open:
+            if communicator.size > 1:
+                self._compare_again(communicator, self._replica)
+            return self._replica
+        model = self.cost.estimator
+        dataset = communicator.together(lambda: Dataset(*data, model=model))  # type: ignore[misc]
         dataset.join_shards(communicator)
         if communicator.size > 1:
-            require_agreement(communicator, communicator.together(lambda: self._describe(dataset)))
-        if self._replica and self._replica.is_open:
-            if self._settings.sync_every is None and len(set(communicator.all_gather(self._replica.checksum()))) > 1:
-                self._replica.repair()
-            return self._replica
+            described = communicator.together(lambda: fingerprint(dataset) | shared_by_ranks(self.cost, self.optimizer))
+            require_agreement(communicator, described | self._describe_settings())
         communicator.together(lambda: dataset.require_rows(with_targets=True))
         communicator.together(lambda: check_data(self.cost, dataset))
+        remember_names(model, dataset)
         take_over(self.optimizer, self.cost, communicator)
-        return Replica(self.cost, self.optimizer, communicator, self._settings, borrows=False)
+        replica = Replica(self.cost, self.optimizer, communicator, self._settings, borrows=False)
+        self._batch_check = BatchCheck(communicator, replica.strategy.layout.size)
+        return replica
 
-    def _describe(self, dataset: Dataset) -> dict[str, Any]:
+    def _compare_again(self, communicator: Communicator, replica: Replica) -> None:
+        require_agreement(communicator, self._describe_settings())
+        if self._settings.sync_every is None and len(set(communicator.all_gather(replica.checksum()))) > 1:
+            replica.repair()
+
+    def _describe_settings(self) -> dict[str, Any]:
         settings = self.cost.settings() | self.optimizer.settings() | asdict(self._settings)
-        settings |= shared_by_ranks(self.cost, self.optimizer) | {"optimizer's step": self.optimizer.step}
-        return fingerprint(dataset) | settings
+        return settings | {"optimizer's step": self.optimizer.step}
 
     def _parts(self, dataset: Dataset, communicator: Communicator) -> list[Part]:
         rank, size, parts = communicator.rank, communicator.size, []

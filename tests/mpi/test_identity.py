@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from mpi4py import MPI
+from scipy import sparse
 from support.problems import (
     arrays_of,
     assert_close,
@@ -75,3 +76,22 @@ def test_ranks_that_round_differently_agree_to_go_on_in_mid_epoch():
         fit(model, (x * (1 + 1e-15 * RANK), y), optimizer=optimizer, **limit)
     fit(whole)
     assert_close(arrays_of(model), arrays_of(whole))
+
+
+def test_an_estimators_sparse_rows_are_compared_whole():
+    x, y = table(3000)
+    x[1777, 2] += IS_LAST
+    with pytest.raises(dn.MismatchError, match="values of x"):
+        dn.DistnetClassifier(max_iter=1).fit(sparse.csr_array(x), y)
+
+
+def test_a_large_batch_is_covered_within_a_few_steps_and_whole_at_every_hundredth():
+    x, y = table(3000)
+    other = x + (np.arange(3000) == 1777)[:, None] * IS_LAST
+    with dn.Trainer(dn.Cost(perceptron(), dn.CrossEntropy()), dn.SGD()) as trainer:
+        trainer.step(x, y)
+        with pytest.raises(dn.MismatchError, match="values of x"):
+            [trainer.step(other, y) for _ in range(5)]
+        trainer.optimizer.step = 100
+        with pytest.raises(dn.MismatchError, match="values of x"):
+            trainer.step(other, y)
