@@ -44,12 +44,19 @@ _subtract = _rounded("fsub", operator.sub)
 _multiply = _rounded("fmul", operator.mul, operator.and_)
 
 
-def _maximum(left: Value, right: Value) -> Value:
-    return where(right != right, right, maximum(left, right))
+def _extreme(intrinsic: str, other: Callable[..., Value]) -> Callable[[Value, Value], Value]:
+    def emit(left: Value, right: Value) -> Value:
+        if not _is_float(left):
+            return other(left, right)
+        # In this order the test for NaN does not wait for `left`, a running total.
+        result = right.intrinsic(intrinsic, left)
+        result.ir.fastmath.add("nsz")  # of two zeros, either will do
+        return result
+
+    return emit
 
 
-def _minimum(left: Value, right: Value) -> Value:
-    return where(right != right, right, minimum(left, right))
+_maximum, _minimum = _extreme("maximum", maximum), _extreme("minimum", minimum)
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:

@@ -53,10 +53,10 @@ def _launch(
     layouts: tuple[Layout, ...],
     read: frozenset[int] = frozenset(),
 ) -> None:
-    program, strides, tiles, partials, work = tiling_of(formula, shape, layouts, read)
+    program, strides, tiles, group, partials, work = tiling_of(formula, shape, layouts, read)
     scratch = {place: empty(partial.shape, partial.source.dtype) for place, partial in partials.items()}
     operands = tuple(scratch.get(place, array) for place, array in enumerate(arrays))
-    launch(fused, program, operands, strides, tiles, len(tiles), work=work)
+    launch(fused, program, operands, strides, tiles, len(tiles), group, work=work)
     for place, (partial_shape, source, target) in partials.items():
         reduction = formula.results[place - len(arrays)][1]
         rest = Formula((Term("input", source.dtype.name, value=0),), ((0, reduction),))

@@ -7,26 +7,28 @@ from ..strides import Spacing
 from .formula import ROW_REDUCTIONS, Formula
 from .operations import OPERATIONS
 
-LONGEST_KEPT_ROW = 4096
+GROUP_ELEMENTS = 4096  # what a group of rows may hold, to stay in the first cache
 _MOST_KEPT, _COST_WORTH_KEEPING, _COST_OF_GATHERING = 8, 8, 30
+
+type RowKind = Literal["narrow", "wide", "long"]
 
 
 class Access(NamedTuple):
     """How an operand moves within a tile."""
 
-    by_row: bool
-    spacing: Spacing
+    down: Spacing
+    along: Spacing
 
 
 @dataclass(frozen=True)
 class Program:
-    """All that is compiled in. A "narrow" row fits a vector, and the terms of a "long" one do not fit the stack."""
+    """All that is compiled in. A "narrow" row fits a vector, and a "long" one exceeds `GROUP_ELEMENTS`."""
 
     formula: Formula
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     lanes: int
-    rows: Literal["narrow", "wide", "long"]
+    rows: RowKind
 
 
 def cost_of(formula: Formula, places: list[int]) -> int:
@@ -44,16 +46,16 @@ class Stages:
         self.stage: list[int] = []
         for place, term in enumerate(self.formula.terms):
             reduces = term.name in ROW_REDUCTIONS
-            access = program.inputs[int(term.value or 0)] if term.name == "input" else Access(reduces, "repeated")
-            if access.by_row or self.by_row.intersection(term.arguments):
+            down, along = program.inputs[int(term.value or 0)] if term.name == "input" else ("repeated", "repeated")
+            if down != "repeated" or reduces or self.by_row.intersection(term.arguments):
                 self.by_row.add(place)
-            if access.spacing != "repeated" or (not reduces and self.by_column.intersection(term.arguments)):
+            if along != "repeated" or (not reduces and self.by_column.intersection(term.arguments)):
                 self.by_column.add(place)
             self.stage.append(max((self.stage[x] for x in term.arguments), default=0) + reduces)
         self.row_results = [
             number
             for number, (_, reduction) in enumerate(self.formula.results)
-            if reduction is None and program.outputs[number].spacing == "repeated"
+            if reduction is None and program.outputs[number].along == "repeated"
         ]
         self.swept_results = [number for number in range(len(program.outputs)) if number not in self.row_results]
         if any(self.formula.results[number][0] in self.by_column for number in self.row_results):
@@ -61,6 +63,11 @@ class Stages:
         # Results wait for the last sweep, because an output may be an input that the other sweeps read.
         result_stages = [self.stage[self.formula.results[number][0]] for number in self.swept_results]
         self.sweeps = max([*self.stage, *(stage + 1 for stage in result_stages)])
+
+    def has_row_terms(self) -> bool:
+        """Whether anything is computed for a group's rows in the lanes of a vector."""
+        computed = any(self.formula.terms[x].name != "input" for x in self.by_row - self.by_column)
+        return computed or any(down != "repeated" and along == "repeated" for down, along in self.program.outputs)
 
     def reductions_in(self, sweep: int) -> list[int]:
         places = (place for place, term in enumerate(self.formula.terms) if term.name in ROW_REDUCTIONS)
@@ -73,11 +80,20 @@ class Stages:
         reduced = [self.formula.terms[place].arguments[0] for place in self.reductions_in(sweep)]
         return reduced + [self.formula.results[number][0] for number in self.results_in(sweep)]
 
-    def worth_keeping(self) -> list[int]:
+    def row_terms_in(self, sweep: int) -> list[int]:
+        """The terms with a value for each row that this sweep uses."""
+        wanted, terms = self.wanted_in(sweep), self.formula.terms
+        needed = self.formula.needed_for(wanted, set(range(len(terms))) - self.by_column)
+        used = {x for place in needed for x in terms[place].arguments}.union(wanted)
+        return sorted(used & self.by_row - self.by_column)
+
+    def kept(self) -> list[int]:
         """Terms that a later sweep should read from the stack, since they cost more to compute again."""
         formula, kept, computed = self.formula, [], set()
         at_hand = set(range(len(formula.terms))) - self.by_column
-        for sweep in range(self.sweeps if self.program.rows == "wide" else 0):
+        if self.program.rows == "narrow":
+            at_hand |= self.by_column - self.by_row
+        for sweep in range(0 if self.program.rows == "long" else self.sweeps):
             needed = formula.needed_for(self.wanted_in(sweep), at_hand)
             used = {x for place in needed if place not in computed for x in formula.terms[place].arguments}
             for place in sorted(computed & used.union(self.wanted_in(sweep)) - at_hand):
@@ -89,5 +105,5 @@ class Stages:
 
     def _cost(self, places: list[int]) -> int:
         terms = (self.formula.terms[place] for place in places)
-        gathers = sum(x.name == "input" and self.program.inputs[int(x.value or 0)].spacing == "apart" for x in terms)
+        gathers = sum(x.name == "input" and self.program.inputs[int(x.value or 0)].along == "apart" for x in terms)
         return cost_of(self.formula, places) + _COST_OF_GATHERING * gathers

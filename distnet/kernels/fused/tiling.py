@@ -13,13 +13,16 @@ import numpy as np
 from ..runtime.processor import lanes_of
 from ..strides import spacing_of
 from .formula import ROW_REDUCTIONS, Formula
-from .stages import LONGEST_KEPT_ROW, Access, Program, Stages, cost_of
+from .stages import GROUP_ELEMENTS, Access, Program, RowKind, Stages, cost_of
 
 _TILE_ELEMENTS = 8192
 _FEWEST_SUMMED_ROWS, _MOST_SUMMED_ROWS = 32, 128  # few make many partial sums; many lose digits
 _SUMMED_COLUMNS, _TRANSPOSED_COLUMNS = 1024, 64
 # Rough costs, in vector instructions.
 _ROW_COST, _GATHERED_ELEMENT_COST, _STREAM_COST = 6, 4, 3
+
+
+type Steps = tuple[tuple[int, int], ...]  # each operand's strides between rows and between columns
 
 
 class Layout(NamedTuple):
@@ -39,8 +42,9 @@ class Partial(NamedTuple):
 
 class Tiling(NamedTuple):
     program: Program
-    strides: tuple[tuple[int, int], ...]  # of each operand, between rows and between columns
+    strides: Steps
     tiles: np.ndarray
+    group: int  # the rows that go through a sweep together
     partials: dict[int, Partial]  # by the operand's number
     work: int
 
@@ -93,6 +97,27 @@ def _packed(shape: tuple[int, ...], dtype: np.dtype) -> Layout:
     return Layout(dtype, tuple(strides))
 
 
+def _program(formula: Formula, steps: Steps, dtypes: list[np.dtype], rows: int, lanes: int, kind: RowKind) -> Program:
+    inputs = len(steps) - len(formula.results)
+    # Where a tile reduces neither rows nor columns, it stores its part for the next pass.
+    results = tuple(
+        (place, reduction if along == 0 or (down == 0 and rows > 1) else None)
+        for (place, reduction), (down, along) in zip(formula.results, steps[inputs:], strict=True)
+    )
+
+    def access(operand: int) -> Access:
+        """A flag that cannot change the code is always the same, lest it make another kernel."""
+        down, along = (spacing_of(step, dtypes[operand]) for step in steps[operand])
+        is_stored = operand >= inputs and results[operand - inputs][1] is None
+        if along != "repeated":
+            stays = down == "repeated" and not is_stored and (kind == "narrow" or operand >= inputs)
+            return Access("repeated" if stays else "apart", along)
+        return Access(("apart" if rows > 1 else "adjacent") if is_stored and down == "repeated" else down, along)
+
+    accesses = tuple(map(access, range(len(steps))))
+    return Program(Formula(formula.terms, results), accesses[:inputs], accesses[inputs:], lanes, kind)
+
+
 @functools.lru_cache(maxsize=1024)
 def tiling_of(formula: Formula, shape: tuple[int, ...], layouts: tuple[Layout, ...], read: frozenset[int]) -> Tiling:
     """`layouts` describes the inputs, then the outputs. `read` numbers those outputs that overlap an input."""
@@ -124,7 +149,7 @@ def tiling_of(formula: Formula, shape: tuple[int, ...], layouts: tuple[Layout, .
 
     summed = [place for place in summed if rows.size > 1 and rows.strides[place] == 0]
     is_transposed = any(0 < abs(rows.strides[place]) < abs(columns.strides[place]) for place in gathered)
-    most_columns = _TRANSPOSED_COLUMNS if is_transposed else _SUMMED_COLUMNS if summed else _TILE_ELEMENTS
+    most_columns = _TRANSPOSED_COLUMNS if is_transposed else _SUMMED_COLUMNS if summed else GROUP_ELEMENTS
     blocks = [1] * len(axes)
     blocks[-1] = columns.size if whole_rows else _block(columns.size, most_columns, 64)
     most_rows = max(1, _TILE_ELEMENTS // max(blocks[-1], lanes))
@@ -150,18 +175,11 @@ def tiling_of(formula: Formula, shape: tuple[int, ...], layouts: tuple[Layout, .
     )
 
     steps = tuple(map(tuple, strides[[row_axis, -1]].T.tolist()))
-    accesses = [Access(down != 0, spacing_of(along, dtype)) for (down, along), dtype in zip(steps, dtypes, strict=True)]
-    # What these flags cannot change must not make another kernel.
-    for place, access in enumerate(accesses):
-        if not is_narrow and place not in reduced and access.spacing != "repeated":
-            accesses[place] = access._replace(by_row=True)
-    # Where a tile reduces neither rows nor columns, it stores its part for the next pass.
-    folding = [along == 0 or (down == 0 and rows.size > 1) for down, along in steps[inputs:]]
-    results = tuple((x, how if folds else None) for (x, how), folds in zip(results, folding, strict=True))
-    described = Formula(formula.terms, results), tuple(accesses[:inputs]), tuple(accesses[inputs:]), lanes
-    program = Program(*described, "narrow" if is_narrow else "wide")
-    if columns.size > LONGEST_KEPT_ROW and Stages(program).worth_keeping():
-        program = Program(*described, "long")
+    kind = "narrow" if is_narrow else "long" if whole_rows and columns.size > GROUP_ELEMENTS else "wide"
+    program = _program(formula, steps, dtypes, rows.size, lanes, kind)
+    group = blocks[row_axis]
+    if Stages(program).has_row_terms():
+        group = max(1, min(lanes, GROUP_ELEMENTS // (math.ceil(blocks[-1] / lanes) * lanes)))
 
     element_cost = _cost_as_columns(columns, dtypes, lanes, vector_cost // 2 + _STREAM_COST * len(layouts))
-    return Tiling(program, steps, tiles, partials, int(math.prod(shape) * element_cost) if len(tiles) > 1 else 0)
+    return Tiling(program, steps, tiles, group, partials, int(math.prod(shape) * element_cost) if len(tiles) > 1 else 0)
