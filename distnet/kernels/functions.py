@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from .runtime.tracing import Value, Variable, builder, libm, loop, when
+from .runtime.processor import VECTOR_BYTES
+from .runtime.tracing import Value, Variable, builder, call, libm, loop, when
 from .vectors import load, maximum, minimum, stack_array, store, where
 
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
@@ -46,11 +47,14 @@ def _bits(x: Value) -> Value:
     return x.view(f"i{x.dtype.itemsize}")
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Any:
-    result: Any = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        result = x * result + coefficient
-    return result
+def _polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
+    """Horner's rule for the even and the odd powers: two chains of half the length, which the processor overlaps."""
+    square = x * x
+    even, odd = (
+        functools.reduce(lambda total, term: square * total + term, reversed(coefficients[first::2]))
+        for first in range(2)
+    )
+    return x * odd + even
 
 
 def _reduced_exponential(x: Value, bias: int, extra: Value | None = None) -> tuple[Value, Value]:
@@ -73,14 +77,17 @@ def _split_exponential(x: Value, extra: Value | None = None, halvings: int = 0) 
 
 
 def exp(x: Value) -> Value:
-    limits = np.finfo(x.dtype)
+    limits, bias = np.finfo(x.dtype), 2 * np.finfo(x.dtype).maxexp - 2
     lowest = math.log(limits.smallest_subnormal) - math.log(2)
-    vanishes = x < lowest
-    bits, rest = _reduced_exponential(minimum(where(vanishes, 0, x), math.log(limits.max) + 1), 2 * limits.maxexp - 2)
+    bits, rest = _reduced_exponential(minimum(maximum(x, lowest), math.log(limits.max) + 1), bias)
+    mantissa = where(x < lowest, 0, rest + 1)  # an underflow would be slow
+    if VECTOR_BYTES == 64 and x.lanes:  # only AVX-512 has an instruction for it
+        twos = (bits - int(np.array(1.5 * 2.0**limits.nmant + bias, x.dtype).view(bits.dtype))).astype(np.int32)
+        return x.like(call(f"llvm.ldexp.{x.suffix}.{twos.suffix}", x.ir.type, mantissa.ir, twos.ir))
     # The power of two comes in halves, each of which is a normal number.
     half = bits >> 1
     first, second = ((part << limits.nmant).view(x.dtype) for part in (half, bits - half))
-    return where(vanishes, 0, (first * rest + first) * second)
+    return mantissa * first * second
 
 
 def expm1(x: Value) -> Value:

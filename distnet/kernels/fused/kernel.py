@@ -4,7 +4,7 @@ A tile's rows go in groups, of at most as many as a vector has lanes. A whole gr
 next begins, so no row waits for its own reduction, and the terms of rows are computed for all of them at once.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ import numpy as np
 from ..runtime.launch import Kernel
 from ..runtime.tracing import Pointer, Value, Variable, constant, loop, minimum, share, where
 from ..strides import Line, first_of, moved
-from ..vectors import load, stack_array, store, whole_or_masked
+from ..vectors import chunks, load, stack_array, store, whole_or_masked
 from .formula import ROW_REDUCTIONS
 from .operations import COMBINATIONS, OPERATIONS, cast, identity_of
-from .stages import GROUP_ELEMENTS, Program, Stages
+from .stages import GROUP_ELEMENTS, Program, Stages, cost_of
 from .totals import RowTotals, Total
 
 type Known = dict[int, Value]
+_COST_WORTH_REPEATING = 24  # a dearer sweep compiles once, and branches for the end of the row
 
 
 class _Tile:
@@ -32,13 +33,12 @@ class _Tile:
         self.mask = first_of(columns, self.lanes) if self.is_narrow else None
         self.steady: Known = {}
         self.totals: dict[int, Total] = {}  # by the result's number
-        self.unwritten = {x: stack_array(np.dtype(self.terms[x].dtype), GROUP_ELEMENTS) for x in self.stages.kept()}
         self.kept: dict[int, Pointer] = {}
 
     def emit(self, rows: Value, group: Value) -> None:
         stages, places = self.stages, range(len(self.terms))
         steady = [x for x in places if x not in stages.by_row and (self.is_narrow or x not in stages.by_column)]
-        self._compute(steady, self.steady, self._read_along(steady, 0, 0))
+        self._compute(steady, self.steady, self._read_along(steady, 0, 0, self.mask))
         for number, (_, reduction) in enumerate(self.results):
             down, along = self.program.outputs[number]
             if reduction and down == "repeated" and (self.is_narrow or along == "repeated"):
@@ -99,20 +99,21 @@ class _Tile:
             store(spaces[place], 0, vector)
         row_inputs = self._inputs(stages.row_terms_in(sweep))
         padded_columns = lanes if self.is_narrow else (self.columns + lanes - 1) & -lanes
+        at_hand = {*self.steady, *stages.row_terms_in(sweep), *self.kept}
+        needed = self.program.formula.needed_for(stages.wanted_in(sweep), at_hand)
+        to_keep = {x: stack_array(np.dtype(self.terms[x].dtype), GROUP_ELEMENTS) for x in stages.kept() if x in needed}
         for member in loop(0, count):
             row, values = first + member, self.steady | {place: space[member] for place, space in spaces.items()}
             self._compute([x for x, _ in row_inputs], values, {x: self._down(k).read(row, 0) for x, k in row_inputs})
             for total in totals:
                 total.begin()
-            for column in [0] if self.is_narrow else loop(0, self.columns, lanes):
+            for column, left in self._vectors(cost_of(self.program.formula, needed)):
                 at = member * padded_columns + column
                 values |= {place: load(space, at, width=lanes) for place, space in self.kept.items()}
-                needed = self.program.formula.needed_for(stages.wanted_in(sweep), values)
-                self._compute(needed, values, self._read_along(needed, row, column))
-                for place in [x for x in self.unwritten if x in values]:
-                    self.kept[place] = self.unwritten.pop(place)
-                    store(self.kept[place], at, values[place])
-                for mask in self._masks(column):
+                self._compute(needed, values, self._read_along(needed, row, column, left))
+                for place, space in to_keep.items():
+                    store(space, at, values[place])
+                for mask in self._masks(left):
                     for place, total in reductions.items():
                         total.include(values[self.terms[place].arguments[0]], mask)
                     for number in stages.results_in(sweep):
@@ -123,6 +124,7 @@ class _Tile:
                             self._deliver(number, value, row, column, mask)
             for total in totals:
                 total.end(member)
+        self.kept |= to_keep
 
     def _compute(self, places: Iterable[int], known: Known, inputs: Known) -> None:
         for place in places:
@@ -134,14 +136,14 @@ class _Tile:
                 value = OPERATIONS[term.name].emit(*(known[x].splat(lanes) for x in term.arguments))
             known[place] = cast(value, term.dtype)
 
-    def _read_along(self, places: list[int], row: Value | int, column: Value | int) -> Known:
+    def _read_along(self, places: list[int], row: Value | int, column: Value | int, left: Value | None) -> Known:
         lines = {place: self._along(operand, row) for place, operand in self._inputs(places)}
         vectors = {
             place: Variable(constant(0, line.first.dtype).splat(self.lanes))
             for place, line in lines.items()
             if line.spacing != "repeated"
         }
-        for mask in self._masks(column) if vectors else ():
+        for mask in self._masks(left) if vectors else ():
             for place, vector in vectors.items():
                 vector.value = lines[place].read(column, self.lanes, mask)
         return {place: vectors[place].value if place in vectors else line.read(0, 0) for place, line in lines.items()}
@@ -157,8 +159,16 @@ class _Tile:
     def _row_totals(self, reduction: str, dtype: np.dtype) -> RowTotals:
         return RowTotals(reduction, dtype, self.lanes, self.program.rows == "long")
 
-    def _masks(self, column: Value | int) -> Iterator[Value | None]:
-        return iter([self.mask]) if self.is_narrow else whole_or_masked(self.columns - column, self.lanes)
+    def _vectors(self, cost: int) -> Iterable[tuple[Value | int, Value | None]]:
+        """Emits a loop over a row's vectors, each with None if it is whole, else with a mask or the columns left."""
+        if self.is_narrow:
+            return [(0, self.mask)]
+        if cost <= _COST_WORTH_REPEATING:
+            return chunks(0, self.columns, self.lanes)
+        return ((column, self.columns - column) for column in loop(0, self.columns, self.lanes))
+
+    def _masks(self, left: Value | None) -> Iterable[Value | None]:
+        return [left] if left is None or left.lanes else whole_or_masked(left, self.lanes)
 
     def _inputs(self, places: Iterable[int]) -> list[tuple[int, int]]:
         """The places of the input terms among these, each with its operand's number."""

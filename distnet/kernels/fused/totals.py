@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..runtime.tracing import Value, Variable, constant, loop, where
+from ..runtime.tracing import Value, Variable, constant, loop, maximum, minimum, where
 from ..vectors import _fold, load, stack_array, store
 from .operations import COMBINATIONS, cast, identity_of
 
@@ -14,20 +14,28 @@ class Total:
         self.combine, self.dtype, self.lanes = COMBINATIONS[reduction], dtype, lanes
         self._identity = identity_of(reduction, dtype)
         self._inner = np.float64 if is_long and dtype.kind == "f" and reduction in ("sum", "prod") else dtype
+        # A test for NaN within the chain of a running maximum would double its time.
+        self._orders = {"max": maximum, "min": minimum}.get(reduction) if dtype.kind == "f" else None
 
     def begin(self) -> None:
+        self._has_nan = Variable(constant(False, bool).splat(self.lanes)) if self._orders else None
         self._running = Variable(constant(self._identity, self._inner).splat(self.lanes))
 
     def include(self, value: Value, mask: Value | None) -> None:
         value = cast(value, self.dtype).splat(self.lanes)
         value = value if mask is None else where(mask, value, self._identity)
-        self._running.value = self.combine(self._running.value, value.astype(self._inner))
+        if self._has_nan:
+            self._has_nan.value |= value != value
+        self._running.value = (self._orders or self.combine)(self._running.value, value.astype(self._inner))
 
     def in_each_lane(self) -> Value:
-        return self._running.value.astype(self.dtype)
+        return self._result().astype(self.dtype)
 
     def across_lanes(self) -> Value:
-        return _fold(self._running.value, self.combine).astype(self.dtype)
+        return _fold(self._result(), self.combine).astype(self.dtype)
+
+    def _result(self) -> Value:
+        return where(self._has_nan.value, np.nan, self._running.value) if self._has_nan else self._running.value
 
 
 class RowTotals(Total):
