@@ -12,7 +12,7 @@ import numpy as np
 from ..runtime.launch import Kernel
 from ..runtime.tracing import Pointer, Value, Variable, constant, loop, minimum, share, where
 from ..strides import Line, first_of, moved
-from ..vectors import chunks, load, stack_array, store, whole_or_masked
+from ..vectors import chunks, load, prefetch, stack_array, store, whole_or_masked
 from .formula import ROW_REDUCTIONS
 from .operations import COMBINATIONS, OPERATIONS, cast, identity_of
 from .stages import GROUP_ELEMENTS, Program, Stages, cost_of
@@ -111,6 +111,8 @@ class _Tile:
                 at = member * padded_columns + column
                 values |= {place: load(space, at, width=lanes) for place, space in self.kept.items()}
                 self._compute(needed, values, self._read_along(needed, row, column, left))
+                for number in stages.stored_after(sweep):
+                    prefetch(self._output(number, row).at(column), 0, write=True)
                 for place, space in to_keep.items():
                     store(space, at, values[place])
                 for mask in self._masks(left):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import functions
-from ..randomness import mix, mix32
+from ..randomness import mix, uniform
 from ..runtime.tracing import BOOL, Value, Variable, builder, maximum, minimum, repeat_while, where
 from .formula import ROW_REDUCTIONS
 
@@ -103,11 +103,6 @@ def _power(base: Value, exponent: Value) -> Value:
     return where((exponent < 0) & (abs(base) != 1), 0, result.value)
 
 
-def _uniform(row_key: Value, column: Value) -> Value:
-    bits = mix32(mix32((column + row_key).astype(np.uint32)) ^ (row_key >> 32).astype(np.uint32))
-    return maximum((bits >> 8).view(np.int32).astype(np.float32), 0.5) * 2.0**-24
-
-
 # The loop converts each result to its term's type, which is all that "cast" needs.
 OPERATIONS = {
     "identity": Operation(lambda x: x, _ALL, 0),
@@ -173,7 +168,7 @@ OPERATIONS = {
     "gate": Operation(lambda gradient, y: where(y > 0, gradient, 0), _NUMBERS, 2),
     "strong_multiply": Operation(lambda x, y: where((x != 0) & (y != 0), _multiply(x, y), 0), _ALL, 3),
     "mix": Operation(mix, _INTEGER, 24),
-    "uniform": Operation(_uniform, cost=24),
+    "uniform": Operation(functools.partial(uniform, np.dtype(np.float32)), cost=24),
 }
 
 COMBINATIONS = {"sum": _add, "prod": _multiply, "max": _maximum, "min": _minimum}

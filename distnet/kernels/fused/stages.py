@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ..runtime.processor import lanes_of
 from ..strides import Spacing
 from .formula import ROW_REDUCTIONS, Formula
 from .operations import OPERATIONS
 
-GROUP_ELEMENTS = 4096  # what a group of rows may hold, to stay in the first cache
+# A group of rows holds no more, so it stays in the first cache, and no lane adds more than 256 numbers in float32.
+GROUP_ELEMENTS = 256 * lanes_of("float32")
 _MOST_KEPT, _COST_WORTH_KEEPING, _COST_OF_GATHERING = 8, 8, 30
 
 type RowKind = Literal["narrow", "wide", "long"]
@@ -75,6 +77,12 @@ class Stages:
 
     def results_in(self, sweep: int) -> list[int]:
         return self.swept_results if sweep == self.sweeps - 1 else []
+
+    def stored_after(self, sweep: int) -> list[int]:
+        """The results that the next sweep stores in whole lines, which can be fetched while this one computes."""
+        following = self.results_in(sweep + 1) if self.program.rows == "wide" else []
+        stored = (number for number in following if self.formula.results[number][1] is None)
+        return [number for number in stored if self.program.outputs[number].along == "adjacent"]
 
     def wanted_in(self, sweep: int) -> list[int]:
         reduced = [self.formula.terms[place].arguments[0] for place in self.reductions_in(sweep)]

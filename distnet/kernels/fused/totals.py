@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..runtime.tracing import Value, Variable, constant, loop, maximum, minimum, where
-from ..vectors import _fold, load, stack_array, store
+from ..vectors import fold, load, stack_array, store
 from .operations import COMBINATIONS, cast, identity_of
 
 
@@ -32,7 +32,7 @@ class Total:
         return self._result().astype(self.dtype)
 
     def across_lanes(self) -> Value:
-        return _fold(self._result(), self.combine).astype(self.dtype)
+        return fold(self._result(), self.combine).astype(self.dtype)
 
     def _result(self) -> Value:
         return where(self._has_nan.value, np.nan, self._running.value) if self._has_nan else self._running.value
