@@ -89,6 +89,13 @@ def test_columns_that_cannot_be_matched_are_refused(x, words):
         dn.predict(cost.estimator, x)
 
 
+def test_another_region_of_a_grid_is_turned_the_same_way_up():
+    fit(cost := new_cost(), FIELD, RESULT)
+    other = FIELD[:, :2].assign_coords(lat=[50, 40]).rename(lon="longitude")
+    expected = cost.estimator.output(other.values[:, ::-1])
+    np.testing.assert_array_equal(dn.predict(cost.estimator, other.transpose("time", "longitude", ...)), expected)
+
+
 def test_standardize_knows_the_columns_that_it_measured():
     named, plain = (new_cost(dn.Standardize.from_data(x)) for x in (X * [1, 5, 9], X.to_numpy() * [1, 5, 9]))
     assert fit(named, reordered(X), Y) == fit(plain, X.to_numpy(), Y)

@@ -220,6 +220,13 @@ def test_weights_and_masks_move_with_their_targets(move, change):
     assert found == pytest.approx(trained(Y, sample_weight=GRADED[..., None] * ~GAPS, transform=explicit), abs=1e-12)
 
 
+def test_a_rows_padding_weighs_the_same_whichever_rows_share_its_batch():
+    def run(y, **settings):
+        return trained(y, transform=lambda x, y, _: (shift(x, _), shift(y, _)), shuffle=False, max_steps=1, **settings)
+
+    assert run(masked(Y, GAPS)) == pytest.approx(run(Y), abs=1e-12)  # the first batch has no gaps
+
+
 def test_labels_that_are_flipped_and_made_one_hot_keep_their_weights():
     found = trained(
         LABELS, dn.CrossEntropy(), sample_weight=GRADED, transform=lambda x, y, _: (x[:, ::-1], np.eye(2)[y[:, ::-1]])

@@ -1,4 +1,4 @@
-"""Match the names of columns, rows and dimensions, where pandas, xarray or a file gives them.
+"""The names of an array's columns and dimensions, where pandas, xarray or a file gives them.
 
 An array's names are JSON: any of `"columns"`, `"dimensions"` and `"coordinates"`. A model keeps those of the data that
 it was trained on as `input_names`, which is `{"inputs": [names, ...], "targets": names}`. What has no names goes by
@@ -11,9 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import is_several
 from .stored import is_instance, is_netcdf, is_xarray
-from .tree import walk
 
 Names = dict[str, Any]
 
@@ -86,14 +84,20 @@ def names_of(data: Any) -> Names:
     return names
 
 
-def _listed(labels: Sequence[Any]) -> str:
+def listed(labels: Sequence[Any]) -> str:
     return ", ".join(map(repr, labels[:8])) + ", ..." * (len(labels) > 8)
+
+
+def _direction(labels: list[Any]) -> int:
+    """1 for numbers that rise, -1 for numbers that fall, and else 0."""
+    steps = np.diff([] if _are_text(labels) else labels)
+    return int((steps > 0).all()) - int((steps < 0).all())
 
 
 def _places(given: list[Any], wanted: list[Any], name: str, is_strict: bool) -> list[int] | None:
     """Where each wanted label is, or `None` to go by position.
 
-    Numbers may be another region of a grid, so they only give an order. Text names a quantity, which must be there;
+    Numbers may be another region of a grid, so they only give an order or a direction. Text names a quantity, which must be there;
     only without `is_strict` may all of it be new.
     """
     if given == wanted:
@@ -102,23 +106,23 @@ def _places(given: list[Any], wanted: list[Any], name: str, is_strict: bool) -> 
     missing = [label for label in wanted if label not in places]
     if not (_are_text(given) and _are_text(wanted)):
         if missing or not len(given) == len(wanted) == len(places):
-            return None
+            return list(reversed(range(len(given)))) if _direction(given) * _direction(wanted) < 0 else None
     elif len(missing) == len(wanted) and not is_strict:
         return None
     elif missing:
         raise ValueError(
-            f"{name} lacks the column{'s' * (len(missing) > 1)} {_listed(missing)}: it has {_listed(given)}, where "
-            f"{_listed(wanted)} are expected. Rename its columns, or pass its .to_numpy() to go by position"
+            f"{name} lacks the column{'s' * (len(missing) > 1)} {listed(missing)}: it has {listed(given)}, where "
+            f"{listed(wanted)} are expected. Rename its columns, or pass its .to_numpy() to go by position"
         )
     elif twice := [label for label in wanted if given.count(label) > 1 or wanted.count(label) > 1]:
         raise ValueError(f"the column name {twice[0]!r} is used twice, so {name} cannot be matched by name; rename one")
     return [places[label] for label in wanted]
 
 
-def axis_order(given: list[str], wanted: list[str]) -> list[int]:
+def axis_order(given: list[str], wanted: list[str], is_same_array: bool) -> list[int]:
     """The transposition that puts the dimensions which both have in the wanted order."""
     new = [dimension for dimension in given if dimension not in wanted]
-    if len(given) == len(wanted) and len(new) == 1:  # one was renamed
+    if len(given) == len(wanted) and len(new) == 1 and (is_same_array or wanted[0] not in given):  # one was renamed
         wanted = [dimension if dimension in given else new[0] for dimension in wanted]
     if len(set(given)) < len(given) or len(set(wanted)) < len(wanted):
         return list(range(len(given)))
@@ -137,11 +141,11 @@ def arranged(data: Any, wanted: Names | None, name: str, is_strict: bool = True)
         places = _places(_labels(data.columns), wanted["columns"], name, is_strict) if "columns" in wanted else None
         return data if places is None else data.iloc[:, places]
     dimensions = dimensions_of(data)
-    order = axis_order(dimensions, wanted.get("dimensions", []))
+    order = axis_order(dimensions, wanted.get("dimensions", []), is_strict)
     if not is_xarray(data):
         if order != sorted(order):
             raise ValueError(
-                f"{name} has the dimensions {_listed(dimensions)}, where {_listed(wanted['dimensions'])} are "
+                f"{name} has the dimensions {listed(dimensions)}, where {listed(wanted['dimensions'])} are "
                 "expected. Open it with xarray, whose arrays are transposed to match"
             )
         return data
@@ -152,116 +156,7 @@ def arranged(data: Any, wanted: Names | None, name: str, is_strict: bool = True)
         labels = wanted.get("columns") if labels is None and dimension == data.dims[-1] else labels
         if labels and dimension in getattr(data, "indexes", ()):
             places = _places(_labels(data.indexes[dimension]), labels, f"{name}, along {dimension!r},", is_strict)
-            data = data if places is None else data.isel({dimension: places})
+            if places is not None:
+                is_reversed = places[::-1] == list(range(data.sizes[dimension]))  # a slice copies nothing
+                data = data.isel({dimension: slice(None, None, -1) if is_reversed else places})
     return data
-
-
-def known_names(model: Any, inputs: Sequence[Any]) -> Names:
-    """The names that `model` was trained on, or else those of a part of it that has seen such `inputs`."""
-    if (own := vars(model).get("input_names")) and any(own["inputs"]):
-        return dict(own)
-    given = [names_of(item) for item in inputs]
-    parts = [vars(function).get("input_names", {}) for _, function in walk(model)] if any(given) else []
-    seen = [names for part in parts for names in part.get("inputs", ())]
-    return {
-        "inputs": [next((each for each in seen if _are_related(each, names)), {}) for names in given],
-        "targets": own["targets"] if own else {},
-    }
-
-
-def _are_related(first: Names, second: Names) -> bool:
-    key = "columns" if "columns" in first and "columns" in second else "dimensions"
-    ours, theirs = first.get(key, ()), second.get(key, ())
-    return len(ours) == len(theirs) and not set(ours).isdisjoint(theirs)
-
-
-def arranged_inputs(inputs: Sequence[Any], known: Names, label: str = "") -> list[Any]:
-    if len(wanted := known.get("inputs", ())) != len(inputs):
-        return list(inputs)
-    names = [f"{label}x[{index}]" for index in range(len(inputs))] if len(inputs) > 1 else [f"{label}x"]
-    return [arranged(*each) for each in zip(inputs, wanted, names, strict=True)]
-
-
-def in_known_order(model: Any, x: Any) -> Any:
-    """Users' inputs, with their columns and dimensions in the order that `model` knows."""
-    if type(x) is np.ndarray:
-        return x
-    inputs = [as_table(item) for item in (x if is_several(x) else (x,))]
-    if all(isinstance(item, np.ndarray) for item in inputs):
-        return x
-    inputs = arranged_inputs(inputs, known_names(model, inputs))
-    for index in range(1, len(inputs)):
-        inputs[index] = beside(
-            inputs[index], f"x[{index}]", {f"x[{before}]": inputs[before] for before in range(index)}
-        )
-    return tuple(inputs) if is_several(x) else inputs[0]
-
-
-def beside(data: Any, name: str, others: dict[str, Any], grid: bool = False) -> Any:
-    """`data` with its rows in the order of the first of `others` that labels them, and with `grid` its other axes."""
-    if isinstance(data, np.ndarray):
-        return data
-    if isinstance(data, Named):
-        data = data.beside(name, others)
-    for other in others.values():
-        if (theirs := names_of(other)).get("dimensions"):
-            dimensions = theirs["dimensions"] if grid else theirs["dimensions"][:1]
-            data = arranged(data, {"dimensions": dimensions}, name)
-            own = names_of(data).get("coordinates", {}) if grid else {}
-            alike = {key: each for key, each in theirs.get("coordinates", {}).items() if {*each} == {*own.get(key, ())}}
-            data = arranged(data, {"coordinates": alike}, name)
-            break
-    if (index := _row_index(data)) is not None:
-        for other_name, other in others.items():
-            if (wanted := _row_index(other)) is not None:
-                is_grid = is_xarray(data) and is_xarray(other)
-                if is_grid and data.dims[0] != other.dims[0]:
-                    return data
-                if (places := _row_places(index, wanted, f"{other_name} and {name}", is_grid)) is None:
-                    return data
-                return data.isel({data.dims[0]: places}) if is_xarray(data) else data.iloc[places]
-    return data
-
-
-def _row_index(data: Any) -> Any:
-    if is_instance(data, "pandas", "DataFrame", "Series"):
-        return data.index
-    return data.indexes.get(data.dims[0]) if is_instance(data, "xarray", "DataArray") and data.ndim else None
-
-
-def _row_places(index: Any, wanted: Any, both: str, is_grid: bool) -> np.ndarray | None:
-    """Where each wanted row is, or `None` to go by position."""
-    if len(index) != len(wanted) or index.equals(wanted):
-        return None
-    # 0, 1, 2... may be the rows' labels, or what was left when they lost them.
-    is_numbered = not is_grid and any(
-        each.dtype.kind in "iu" and np.array_equal(each, np.arange(len(each))) for each in (index, wanted)
-    )
-    if index.is_unique and wanted.is_unique:
-        places = index.get_indexer(wanted)
-        if (places >= 0).all() and not is_numbered:
-            return np.asarray(places)
-        if (is_grid or _holds_times(index)) and _is_lagged(index, wanted, places):
-            return None
-    if is_numbered and index.dtype.kind != wanted.dtype.kind and not index.isin(wanted).any():
-        return None
-    raise ValueError(
-        f"the indexes of {both} disagree: they start {_listed(wanted[:4].tolist())} and {_listed(index[:4].tolist())}. "
-        "To pair rows by label, select one by the other's index, as in y.loc[x.index]; by position, pass y.to_numpy()"
-    )
-
-
-def _holds_times(index: Any) -> bool:
-    return index.dtype.kind in "mM" or is_instance(index, "pandas", "PeriodIndex")
-
-
-def _is_lagged(index: Any, wanted: Any, places: np.ndarray) -> bool:
-    """Whether one is the other some steps later, as a forecast's targets are."""
-    if not (index.is_monotonic_increasing and wanted.is_monotonic_increasing):
-        return False
-    if len(shared := np.flatnonzero(places >= 0)):
-        lags = places[shared] - shared
-        if (lags == lags[0]).all() and len(shared) == len(index) - abs(lags[0]):
-            return True
-    can_subtract = index.dtype.kind == wanted.dtype.kind and index.dtype.kind in "mMif"
-    return can_subtract and (index - wanted).nunique() == 1

@@ -6,44 +6,11 @@ import numpy as np
 
 from .arrays import is_several, numeric_or_masked
 from .errors import ShapeError
-from .names import Names, arranged, arranged_inputs, as_table, beside, dimensions_of, known_names, names_of
-from .stored import is_instance, is_xarray
+from .matching import known_names, matched
+from .names import as_table
+from .stored import is_xarray
 
 Shape = tuple[int, ...]
-
-
-def matched(inputs: list[Any], y: Any, weights: Any, known: Names, label: str = "") -> tuple[list[Any], Any, Any]:
-    """Users' data in the order of the `known` names, and of each other's."""
-    if all(isinstance(item, np.ndarray | None) for item in (*inputs, y, weights)):
-        return inputs, y, weights
-    given: dict[str, Any] = {}
-    for index, item in enumerate(arranged_inputs(inputs, known, label)):
-        name = f"{label}x[{index}]" if len(inputs) > 1 else f"{label}x"
-        given[name] = beside(item, name, given)
-    if y is not None:
-        y = beside(as_table(y), f"{label}y", given, grid=True)
-        y = arranged(y, known.get("targets"), f"{label}y", is_strict=False)
-    if weights is not None:
-        name, others = f"{label}sample_weight", {f"{label}y": y} | given
-        if is_instance(weights, "pandas", "DataFrame"):
-            weights = arranged(weights, names_of(y), name, is_strict=False)
-        weights = beside(_with_dimensions(weights, y, inputs=given), name, others, grid=True)
-    return list(given.values()), y, weights
-
-
-def _with_dimensions(weights: Any, y: Any, inputs: dict[str, Any]) -> Any:
-    """xarray's weights broadcast by name, as one for each latitude does."""
-    found = (names_of(item).get("dimensions") for item in (y, *inputs.values()))
-    wanted, own = next(filter(None, found), []), dimensions_of(weights)
-    if not (is_instance(weights, "xarray", "DataArray") and own and set(own) <= set(wanted)):
-        return weights
-    wanted = wanted[: 1 + max(map(wanted.index, own))]
-    if wanted[0] not in own:
-        weights = weights.compute()
-    for dimension in wanted:
-        if dimension not in own:
-            weights = weights.drop_vars(dimension, errors="ignore").expand_dims(dimension)
-    return weights.transpose(*wanted)
 
 
 def _fits(weights: Shape, targets: Shape) -> bool:

@@ -7,8 +7,9 @@ import numpy as np
 
 from ..core.arrays import Batch, is_several, unmasked
 from ..core.errors import MismatchError
-from ..core.names import Names, as_table, known_names, names_of
-from ..core.weights import matched, shape_with_rows, without_masks
+from ..core.matching import known_names, matched
+from ..core.names import Names, as_table, names_of
+from ..core.weights import shape_with_rows, without_masks
 from ..distributed.communicator import Communicator, on_every_rank
 from .sources import ArraySource, Repeated, Source, as_source, is_path, read_rows
 

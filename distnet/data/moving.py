@@ -8,8 +8,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..core.weights import collapsed
-
 Run = Callable[[np.ndarray], tuple[bool, np.ndarray]]  # targets -> whether the inputs came out as before, and targets
 
 
@@ -34,7 +32,7 @@ def moved_weights(run: Run, y: np.ndarray, weights: np.ndarray, result: np.ndarr
 def _origins(run: Run, y: np.ndarray, result: np.ndarray) -> np.ndarray | None:
     """The place in `y` of each target, if the transform only moves them. One run settles that usual case."""
     first = 1 << 12  # above the constants that people pad with
-    with suppress(IndexError, ValueError, TypeError, AssertionError):  # it may take only real labels
+    with suppress(LookupError, ArithmeticError, ValueError, TypeError, AssertionError):  # it may take only real labels
         numbers = np.arange(first, first + y.size, dtype=np.float64 if y.dtype.kind == "f" else np.int64)
         is_repeated, found = run(numbers.reshape(y.shape))
         origins = found.astype(np.int64) - first
@@ -62,17 +60,21 @@ def _by_levels(run: Run, y: np.ndarray, weights: np.ndarray, result: np.ndarray)
 
     zeros, ones = probe(False), probe(True)
     is_made_up = alike(zeros, ones)  # such as padding
-    if is_made_up.reshape(len(y), -1).all(1).any() or (is_made_up & ~alike(zeros, result)).any():
+    # Padding has weight 0, but for rows of one weight: those may as well come with no pixel weights at all.
+    firsts = weights.reshape(len(y), -1)[:, :1]
+    is_even = (weights.reshape(len(y), -1) == firsts).all(1)
+    is_lost = is_made_up.reshape(len(y), -1).all(1) | (is_made_up & ~alike(zeros, result)).reshape(len(y), -1).any(1)
+    if (is_lost & ~is_even).any():
         raise _refusal("it does not make each target from the targets at one place")
     # What is interpolated from a target of weight 0 has weight 0 too.
     kept = alike(probe(weights > 0), ones) & ~is_made_up
-    levels = [np.unique(row[row > 0]) for row in weights]
-    codes = np.stack([np.searchsorted(own, row) for own, row in zip(levels, weights, strict=True)])
-    found = np.zeros(kept.shape, np.int64)
+    levels = np.unique(weights[weights > 0])
+    codes, found = np.searchsorted(levels, weights), np.zeros(kept.shape, np.int64)
     for bit in range(int(codes.max()).bit_length()):
         pattern = probe(codes >> bit & 1 > 0)
-        if (kept & ~alike(pattern, ones) & ~alike(pattern, zeros)).any():
+        is_set = alike(pattern, ones)
+        if (kept & ~is_set & ~alike(pattern, zeros)).any():
             raise _refusal("it blends targets of different weights")
-        found |= alike(pattern, ones).astype(np.int64) << bit
-    rows = [np.append(own, 0).take(code, mode="clip") for own, code in zip(levels, found, strict=True)]
-    return collapsed(np.where(kept, rows, 0))
+        found |= is_set.astype(np.int64) << bit
+    padding = (firsts[:, 0] * is_even).reshape(-1, *(1,) * (kept.ndim - 1))
+    return np.where(kept, np.append(levels, 0).take(found, mode="clip"), padding * is_made_up)

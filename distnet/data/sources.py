@@ -13,7 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from ..core.arrays import numeric_or_masked
-from ..core.names import Named, Names, arranged, as_table, beside, names_of
+from ..core.matching import beside
+from ..core.names import Named, Names, arranged, as_table, names_of
 from ..core.stored import is_store, is_xarray
 from ..core.weights import masked_where_nan
 from ..distributed.memory import NodeMapping
@@ -56,9 +57,9 @@ class ArraySource(Source):
 
     def table(self) -> np.ndarray | None:
         """The array as the gathering kernel reads it. Only a small one is converted whole for that."""
-        if isinstance(self.array, np.ma.MaskedArray):
+        if np.ma.is_masked(self.array):
             return None
-        table = self.array.view(np.uint8) if self.dtype == bool else self.array
+        table = np.asarray(self.array).view(np.uint8) if self.dtype == bool else np.asarray(self.array)
         if can_take_from(table):
             return table
         is_odd_float = table.dtype.kind == "f" and table.itemsize not in (4, 8)

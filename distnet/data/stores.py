@@ -47,12 +47,13 @@ class StoreSource(Source):
 
 
 def _chunks_of_rows(store: Any) -> Any:
-    """The rows in a chunk, or in each chunk, or `None`."""
+    """The rows in a chunk, or in each chunk, or `None`. NetCDF's usual chunks of one row allow any order."""
     if is_netcdf(store):
         sizes = store.chunking() if hasattr(type(store), "chunking") else None
-        return sizes[0] if isinstance(sizes, list) else None
+        return sizes[0] if isinstance(sizes, list) and sizes[0] > 1 else None
     if chunks := getattr(store, "chunks", None):
         return chunks[0]
     if is_xarray(store) and not store.encoding.get("contiguous"):
-        return store.encoding.get("preferred_chunks", {}).get(store.dims[0])
+        rows = store.encoding.get("preferred_chunks", {}).get(store.dims[0])
+        return None if rows == 1 else rows
     return None
