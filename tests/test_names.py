@@ -107,6 +107,11 @@ def test_a_transform_may_drop_columns():
     assert found == fit(new_cost(), X, Y, validation_data=(X, Y))
 
 
+def test_names_outlast_a_crop():
+    fit(cost := new_cost(), FIELD, RESULT, transform=lambda x, y, _: (x[:, 1:], y[:, 1:]))
+    np.testing.assert_array_equal(dn.predict(cost.estimator, reordered(FIELD)), cost.estimator.output(FIELD.values))
+
+
 def test_rows_are_paired_by_their_labels():
     order = random.permutation(24)
     expected = dn.evaluate(new_cost(), X.to_numpy(), Y.to_numpy(), sample_weight=WEIGHTS.to_numpy())

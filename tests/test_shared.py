@@ -1,6 +1,5 @@
 """`dn.shared` in one process behaves as it does on many ranks."""
 
-import h5py
 import numpy as np
 import pytest
 
@@ -16,6 +15,8 @@ def test_arrays_are_read_only_views_and_the_originals_stay_writable():
 
 
 def test_open_files_are_read_whole(tmp_path):
+    import h5py
+
     np.savez(tmp_path / "rows.npz", x=np.arange(3))
     with h5py.File(tmp_path / "rows.h5", "w") as file:
         file["train/x"] = np.arange(4)

@@ -8,7 +8,6 @@ import threading
 import time
 import tracemalloc
 
-import h5py
 import numpy as np
 import pytest
 import zarr
@@ -25,10 +24,16 @@ def saved(array, path):
     return path.with_suffix(".npy")
 
 
+def hdf5_file(*arguments):
+    import h5py
+
+    return h5py.File(*arguments)
+
+
 def in_hdf5(array, path, **settings):
-    with h5py.File(path, "w") as file:
+    with hdf5_file(path, "w") as file:
         file.create_dataset("rows", data=array, **settings)
-    return h5py.File(path)["rows"]
+    return hdf5_file(path)["rows"]
 
 
 def in_zarr(array, path, **settings):
@@ -291,7 +296,7 @@ def test_predict_fills_a_file(kind, tmp_path):
     model, shape = classifier().estimator, (len(X), 3)
     out = {
         "memory map": lambda: np.lib.format.open_memmap(tmp_path / "out.npy", "w+", np.float32, shape),
-        "HDF5": lambda: h5py.File(tmp_path / "out.h5", "w").create_dataset("out", shape, np.float32),
+        "HDF5": lambda: hdf5_file(tmp_path / "out.h5", "w").create_dataset("out", shape, np.float32),
         "Zarr": lambda: zarr.create_array(tmp_path / "out", shape=shape, dtype=np.float32),
     }[kind]()
     assert dn.predict(model, saved(X, tmp_path / "x"), out=out) is out

@@ -1,7 +1,9 @@
 """Weights and masks count in the loss, the metrics and the statistics, and what they leave out may hold anything."""
 
+import collections
 import tracemalloc
 
+import dask.array
 import numpy as np
 import pytest
 from sklearn import metrics
@@ -45,6 +47,8 @@ MASKED = {
     "array": lambda y: y,
     "list of rows": list,
     "nested lists": lambda y: [[[list(pixel) for pixel in line] for line in row] for row in y],
+    "deque": collections.deque,
+    "Dask": lambda y: dask.array.from_array(y, chunks=7, asarray=False),
     "source": Counting,
     "chunked source": lambda y: Counting(y, 6),
     "source of lists": MaskedRows,

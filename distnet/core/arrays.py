@@ -1,6 +1,7 @@
 """Users' data as numeric arrays, and batches that are one array or a tuple of them."""
 
 import sys
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -77,6 +78,8 @@ def numeric_or_masked(data: Any, name: str) -> np.ndarray:
         return data if values.dtype == data.dtype else np.ma.MaskedArray(values, data.mask)
     if isinstance(data, np.ndarray) and data.dtype == object and data.ndim:
         data = data.tolist() if _holds_masks(data.ravel()) else data
+    if isinstance(data, deque):
+        data = list(data)
     if isinstance(data, list | tuple) and data and is_store(data[0]):
         data = [numeric_or_masked(row, name) for row in data]
     if isinstance(data, list | tuple) and _holds_masks(data):

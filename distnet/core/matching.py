@@ -142,5 +142,5 @@ def _is_lagged(index: Any, wanted: Any, places: np.ndarray) -> bool:
         lags = places[shared] - shared
         if (lags == lags[0]).all() and len(shared) == len(index) - abs(lags[0]):
             return True
-    can_subtract = index.dtype.kind == wanted.dtype.kind and index.dtype.kind in "mMif"
+    can_subtract = type(index.dtype) is type(wanted.dtype) and index.dtype.kind in "mMif"
     return can_subtract and (index - wanted).nunique() == 1

@@ -48,7 +48,7 @@ def _labels(index: Any) -> list[Any]:
         return list((rounded if len(np.unique(rounded)) == len(rounded) else exact).tolist())
     if index.dtype.kind in "mM":
         return list(index.as_unit("us").asi8.tolist())
-    if is_instance(index, "xarray", "CFTimeIndex"):
+    if is_instance(index, "xarray", "CFTimeIndex") or is_instance(index, "pandas", "PeriodIndex"):
         return list(index.asi8.tolist())
     return [label if isinstance(label, str | int) else str(label) for label in index.tolist()]
 
@@ -97,8 +97,8 @@ def _direction(labels: list[Any]) -> int:
 def _places(given: list[Any], wanted: list[Any], name: str, is_strict: bool) -> list[int] | None:
     """Where each wanted label is, or `None` to go by position.
 
-    Numbers may be another region of a grid, so they only give an order or a direction. Text names a quantity, which must be there;
-    only without `is_strict` may all of it be new.
+    Numbers may be another region of a grid, so they only give an order or a direction. Text names a quantity, which
+    must be there; only without `is_strict` may all of it be new.
     """
     if given == wanted:
         return None

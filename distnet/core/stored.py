@@ -47,9 +47,7 @@ class Decoder:
             if name not in attributes:
                 return []
             value = attributes[name]
-            if isinstance(value, str | bytes):
-                value = _number_in(value)
-            return list(np.ravel(value))
+            return _number_in(value, name) if isinstance(value, str | bytes) else list(np.ravel(value))
 
         is_unsigned = attributes.get("_Unsigned") in ("true", b"true") and self._stored_type.kind == "i"
         self._raw_type = np.dtype(self._stored_type.str.replace("i", "u")) if is_unsigned else self._stored_type
@@ -77,7 +75,8 @@ class Decoder:
         return [value.item() + (wrap if value < 0 else 0) for value in values]
 
     def read(self, rows: np.ndarray | slice) -> np.ndarray:
-        raw = np.asanyarray(self._store[rows])
+        raw = self._store[rows]
+        raw = np.asanyarray(raw.compute() if is_instance(raw, "dask.array", "Array") else raw)  # keeps its mask
         if not self.changes_values:
             return raw
         raw, mask = raw.astype(self._raw_type, copy=False), np.zeros(raw.shape, bool)
@@ -95,9 +94,14 @@ class Decoder:
         return np.ma.MaskedArray(values, mask) if mask.any() else values
 
 
-def _number_in(text: str | bytes) -> float:
+def _number_in(text: str | bytes, name: str) -> list[Any]:
     """Zarr's attributes are JSON, so xarray writes a float there as its eight bytes in base 64."""
-    return struct.unpack("<d", base64.b64decode(text))[0] if text[-1:] == "=" else float(text)
+    try:
+        return [np.float64(struct.unpack("<d", base64.b64decode(text))[0] if text[-1:] == "=" else text)]
+    except ValueError, struct.error:
+        if name in ("scale_factor", "add_offset"):
+            raise ValueError(f"a stored array's {name} must be a number, not {text!r}") from None
+        return []  # no value can equal it
 
 
 def _unwritten(store: Any, attributes: Any) -> list[Any]:

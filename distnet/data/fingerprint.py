@@ -64,10 +64,6 @@ def model_contents(model: ParametricFunction) -> dict[str, Any]:
     return {f"values of the model's {name!r}": array_contents(array) for name, array in arrays}
 
 
-def sampled_sums(source: Source, name: str) -> dict[str, Any]:
-    return _digests(source, name)
-
-
 def _is_read_whole(source: Source) -> bool:
     if isinstance(source, Concatenated):
         parts = (part for part, _ in source._parts)

@@ -62,7 +62,7 @@ def check_data(cost: Cost, dataset: Dataset, first_row: Any = None) -> None:
 
 
 def remember_names(model: Any, dataset: Dataset, first_row: Any = None) -> None:
-    """Keep the data's names in the model, but for arrays whose shape a transform changed into `first_row`."""
+    """Keep the data's names in the model, but for those that a transform, which made `first_row`, has outdated."""
     if not dataset.has_axis_names:
         return
     known = vars(model).get("input_names") or {"inputs": [], "targets": {}}
@@ -70,10 +70,15 @@ def remember_names(model: Any, dataset: Dataset, first_row: Any = None) -> None:
     given = [*dataset.axis_names["inputs"], dataset.axis_names["targets"]]
     rows = zip(dataset.first_row, first_row or dataset.first_row, strict=False)
     *inputs, targets = (
-        _completed(old, new) if before.shape == after.shape else old
+        _completed(old, new) if _still_describe(new, before.shape, after.shape) else old
         for old, new, (before, after) in zip([*earlier, known["targets"]], given, rows, strict=False)
     )
     vars(model)["input_names"] = {"inputs": inputs, "targets": targets}
+
+
+def _still_describe(names: dict[str, Any], before: tuple[int, ...], after: tuple[int, ...]) -> bool:
+    is_cropped = len(before) == len(after) and all(np.less_equal(after, before))
+    return is_cropped and ("columns" not in names or before[-1] == after[-1])
 
 
 def _completed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -120,7 +125,8 @@ def first_non_finite(dataset: Dataset, arrays: Any, numbers: Any, dtype: np.dtyp
             limit = np.finfo(dtype).max.astype(np.float64)
             if not -limit <= array.min() <= array.max() <= limit:
                 row = int((abs(array) <= limit).reshape(len(array), -1).all(1).argmin())
-                return f"row {numbers[row]} of {name} holds NaN or infinity, or a value too large for {dtype}"
+                hint = " (to leave a target out, mask it or give it weight 0)" * (name == f"{dataset.label}y")
+                return f"row {numbers[row]} of {name} holds NaN or infinity, or a value too large for {dtype}{hint}"
     return None
 
 

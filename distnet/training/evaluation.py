@@ -25,8 +25,8 @@ from ..costs.metrics import AnyMetric, Metric, named_metrics
 from ..costs.weighing import function_result, joined_weights, metric_sums
 from ..data.dataset import Dataset
 from ..data.feed import Part
-from ..data.fingerprint import fingerprint, require_agreement, sampled_sums
-from ..data.sources import ArraySource, runs_of
+from ..data.fingerprint import fingerprint, model_contents, require_agreement
+from ..data.sources import runs_of
 from ..distributed.communicator import SINGLE, Communicator
 from ..distributed.job import resolve
 from ..kernels.elementwise import assign
@@ -46,13 +46,9 @@ def _blocks(dataset: Dataset, start: int, stop: int, block_rows: int) -> Iterato
 
 
 def _agree(communicator: Communicator, dataset: Dataset, model: ParametricFunction, settings: dict[str, Any]) -> None:
-    def describe() -> dict[str, Any]:
-        weights = {name: ArraySource(np.atleast_1d(array)) for name, array in model.parameters.items()}
-        sampled = {f"values of the model's {name!r}": sampled_sums(source, name) for name, source in weights.items()}
-        return fingerprint(dataset) | settings | sampled
-
     dataset.join_shards(communicator)
-    require_agreement(communicator, communicator.together(describe))
+    described = communicator.together(lambda: fingerprint(dataset) | settings | model_contents(model))
+    require_agreement(communicator, described)
 
 
 class _Scoring(Layer):
