@@ -64,7 +64,8 @@ def matched(inputs: list[Any], y: Any, weights: Any, known: Names, label: str = 
 def _with_dimensions(weights: Any, y: Any, inputs: dict[str, Any]) -> Any:
     """xarray's weights broadcast by name, as one for each latitude does."""
     found = (names_of(item).get("dimensions") for item in (y, *inputs.values()))
-    wanted, own = next(filter(None, found), []), dimensions_of(weights)
+    wanted: list[str] = next(filter(None, found), [])
+    own = dimensions_of(weights)
     if not (is_instance(weights, "xarray", "DataArray") and own and set(own) <= set(wanted)):
         return weights
     wanted = wanted[: 1 + max(map(wanted.index, own))]

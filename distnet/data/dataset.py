@@ -127,7 +127,7 @@ class Dataset:
             if array is not None:
                 found[name] = source.row if isinstance(source, Repeated) else np.ma.getdata(array)
                 if isinstance(array, np.ma.MaskedArray) and array.mask is not np.ma.nomask:
-                    found[f"the mask of {name}"] = array.mask
+                    found[f"the mask of {name}"] = np.ma.getmaskarray(array)
         return found
 
     def join_shards(self, communicator: Communicator) -> None:
