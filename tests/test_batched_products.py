@@ -39,6 +39,17 @@ def test_batched_products_of_any_views(batch, rows, depth, columns, accumulate, 
     close(out, expected, 1 + depth)
 
 
+@given(sizes, sizes, st.booleans(), floats, teams, seeds)
+def test_matrices_times_their_own_columns(rows, depth, accumulate, dtype, team, seed):
+    random = np.random.default_rng(seed)
+    left, right = noise(random, (2, 1, rows, depth), dtype), noise(random, (3, depth, 1), dtype)
+    out = any_view(random, (2, 3, rows, 1), dtype, False)
+    expected = np.matmul(left, right, dtype=np.float64) + out * accumulate
+    with threads(team):
+        batched_product(left, right, out, accumulate)
+    close(out, expected, 1 + depth)
+
+
 @pytest.mark.parametrize("shape", [(7, 5, 3), (7, 0, 3), (101, 1100, 70), (9, 5000, 5)])
 @pytest.mark.parametrize("has_finish", [False, True])
 @pytest.mark.parametrize("team", [1, 3])

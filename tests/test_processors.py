@@ -23,6 +23,30 @@ for precision in ("bfloat16", None):
     outputs.append(model.output(x))
 assert np.array_equal(*outputs)
 """
+# Each kernel's tracing ends only once the other's has begun, and it prints its number.
+RENDEZVOUS = """
+import time, numpy as np
+from distnet.kernels.runtime.cache import folder
+from distnet.kernels.runtime.arguments import Fixed
+from distnet.kernels.runtime.launch import Kernel
+from distnet.kernels.runtime.tape import Tape, launch
+from distnet.kernels.runtime.workspace import Workspace
+
+@Kernel
+def add(task, number, x):
+    print(number)
+    (folder() / str(number)).touch()
+    while not (folder() / str(3 - number)).exists():
+        time.sleep(0.01)
+    x[0] += number
+
+tape, x = Tape(Workspace()), np.zeros(1)
+with tape.recording(run=False):
+    launch(add, Fixed(1), x)
+    launch(add, Fixed(2), x)
+tape.replay()
+assert x[0] == 3
+"""
 
 
 def python(*arguments, **variables):
@@ -63,6 +87,11 @@ def test_processes_on_different_processors_share_a_cold_cache_and_mend_a_damaged
         file.write_bytes([code[: len(code) // 2], code[:99] + bytes([code[99] ^ 1]) + code[100:], b""][index % 3])
     assert "compiled" in together(cache, {}, {}, AVX2)
     assert together(cache, {}, AVX2) == ["cached", "cached"]
+
+
+def test_a_process_compiles_other_kernels_while_it_waits_for_one(tmp_path):
+    first, second = (python("-c", RENDEZVOUS, DISTNET_CACHE=str(tmp_path)) for _ in range(2))
+    assert sorted(map(output_of, (first, second))) == ["1", "2"]
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):

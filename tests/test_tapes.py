@@ -74,6 +74,19 @@ def test_blocks_nest_and_kernels_read_the_turn(has_host):
     assert turns == list(np.ndindex(3, 4)) * 2 * has_host
 
 
+def test_a_block_of_no_turns_leaves_no_trace_in_the_block_around_it():
+    out = np.zeros(3)
+
+    def record():
+        with repeated(3, [(out[:1], 8)]):
+            update(add, (out[:1],), out[:1], 1.0)
+            with repeated(0), repeated(2):
+                assign(out[:1], -1.0)
+
+    recorded(record)[0].replay()
+    assert out.tolist() == [1, 1, 1]
+
+
 def test_scratch_from_before_a_block_lasts_through_every_turn():
     result = np.zeros(100)
 

@@ -18,11 +18,11 @@ import llvmlite.binding as llvm
 from . import processor
 from .identity import digest_of
 
-_PATIENCE_SECONDS, _NAP_SECONDS = 10, 0.002
+_PATIENCE_SECONDS, _NAP_SECONDS = 10, 0.01
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.target_machine())
 _addresses: dict[str, int] = {}
-_loading = threading.Lock()
+_loading = threading.RLock()
 # A forked child must not find LLVM in the middle of another thread's work.
 os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 # A thread that may be compiling is slow for a reason; the stall watch reads this.
@@ -30,8 +30,8 @@ compiling = threading.Event()
 
 
 def folder() -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("DISTNET_CACHE") or Path(user_cache, "distnet")).expanduser()
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("DISTNET_CACHE") or Path(user_cache, "distnet")))
 
 
 class Code:

@@ -78,7 +78,7 @@ class Tape:
 
     def _add(self, entry: _Entry) -> None:
         last = self._entries[-1] if self._entries else None
-        if isinstance(entry, _Span) and isinstance(last, _Span) and last.stop == entry.start:
+        if isinstance(entry, _Span) and isinstance(last, _Span):
             self._entries[-1] = _Span(last.start, entry.stop, last.is_parallel or entry.is_parallel)
         else:
             self._entries.append(entry)
@@ -86,7 +86,7 @@ class Tape:
     def _repeat(self, repetition: Repetition) -> Iterator[Repetition]:
         # Later turns read again what the body has let go of, so its scratch must not take that place.
         leases = self._workspace.leases()
-        outer, self._entries = self._entries, []
+        start, outer, self._entries = len(self._words), self._entries, []
         self._repetitions.append(repetition)
         try:
             yield repetition
@@ -95,10 +95,17 @@ class Tape:
             body, self._entries = self._entries, outer
         leases.clear()
         if not body or not repetition.count:
+            self._erase_from(start)
             return
         native = body[0] if len(body) == 1 and isinstance(body[0], _Span) else None
         end = self._write_advance(repetition, native)
         self._add(_HostLoop(repetition, body, end) if native is None else native._replace(stop=end.stop))
+
+    def _erase_from(self, start: int) -> None:
+        del self._words[start:]
+        self._own_addresses = [place for place in self._own_addresses if place < start]
+        for repetition in self._repetitions:
+            repetition.moves = [move for move in repetition.moves if move[0] < start]
 
     def _write_advance(self, repetition: Repetition, native_body: _Span | None) -> _Span:
         here = len(self._words)

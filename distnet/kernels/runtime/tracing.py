@@ -127,7 +127,7 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
 
 
 @contextmanager
-def when(condition: Value, likely: bool | None = None) -> Iterator[None]:
+def when(condition: Value | bool, likely: bool | None = None) -> Iterator[None]:
     """`with when(condition):` emits an `if` at run time."""
     body, end = builder().append_basic_block(), builder().append_basic_block()
     branch = builder().cbranch(as_value(condition).astype(BOOL).ir, body, end)

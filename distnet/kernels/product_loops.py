@@ -1,0 +1,140 @@
+"""The loops of a matrix product, which pass panels of the right operand over blocks of the left."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .panels import Matrix, own_block
+from .runtime.launch import Kernel
+from .runtime.processor import LINE_BYTES
+from .runtime.tracing import INDEX, Pointer, Value, Variable, invoke, loop, otherwise, quotient, share, when
+from .tile import DEEPEST, WIDEST, Tiles
+from .vectors import broadcast, chunks, lanes, load, maximum, minimum, stack_array, store, sum_lanes, where
+
+
+class Finish(NamedTuple):
+    bias: Any
+    accumulate: Any
+    activate: Any  # the code of `activate_tile`, or 0
+    slope: Any
+
+
+@Kernel
+def activate_tile(_task: Any, activation: Any, tile: Any, rows: Value, slope: Value) -> None:
+    out, out_rows, columns = tile
+    is_one_run = out_rows[rows - 1] - out_rows[0] == (rows - 1) * columns  # which needs fewer, and whole, vectors
+    rows, columns = where(is_one_run, (1, rows * columns), (rows, columns))
+    for row in loop(0, rows):
+        target = out + out_rows[row]
+        for at, count in chunks(0, columns, lanes(out)):
+            store(target, at, activation(load(target, at, count), broadcast(out, slope)), count)
+
+
+def _list_lines(lines: Pointer, right: Matrix, start: Value, stop: Value) -> Value:
+    """Write the offsets of the cache lines that packing a full panel reads, and return their number."""
+    count, width, line = Variable(0), WIDEST * lanes(right.base), LINE_BYTES // right.base.dtype.itemsize
+    with when(right.column_stride == 1):
+        for step in loop(start, stop):
+            for column in range(0, width - line + 1, line):
+                lines[count.value] = right.steps[step] + column
+                count.value += 1
+    with otherwise():
+        for index in loop(0, width):
+            for step in loop(start, stop - line + 1, line):
+                lines[count.value] = right.steps[step] + index * right.column_stride
+                count.value += 1
+    return count.value
+
+
+class _Multiplication:
+    """Emits the loops over one task's block of a result."""
+
+    def __init__(self, tiles: Tiles, like: Pointer, block: Any, blocking: Any, finish: Finish) -> None:
+        self._tiles, self._finish, self._size = tiles, finish, lanes(like)
+        (self._top, self._bottom), (self._leftmost, self._rightmost) = block
+        self._block_rows, self._block_depth, self._direct_stride = blocking
+        self._packed = stack_array(like.dtype, (DEEPEST + 16) * WIDEST * self._size)
+        self._lines, self._no_lines = stack_array(INDEX, (WIDEST + 1) * DEEPEST), stack_array(INDEX, DEEPEST)
+        self._clear(self._no_lines)
+
+    def _clear(self, lines: Pointer) -> None:
+        for at, count in chunks(0, self._block_depth, lanes(lines)):
+            store(lines, at, broadcast(lines, 0), count)
+
+    def emit(self, left: Any, right: Matrix, out: Any, first: Value, last: Value) -> None:
+        """Sum over the depth from `first` to `last`."""
+        panel_width = WIDEST * self._size
+        for start in loop(first, maximum(last, first + 1), self._block_depth):
+            stop, line_count = minimum(start + self._block_depth, last), Variable(0)
+            with when((self._direct_stride == 0) & (self._rightmost - self._leftmost > panel_width)):
+                line_count.value = _list_lines(self._lines, right, start, stop)
+                self._clear(self._lines + line_count.value)
+            operand = left[0], left[1], left[2] + start, stop - start
+            ends = (start == first) & (self._finish.accumulate == 0), stop == last
+            for block in loop(self._top, self._bottom, self._block_rows):
+                rows = block, minimum(block + self._block_rows, self._bottom)
+                for column in loop(self._leftmost, self._rightmost, panel_width):
+                    width = minimum(self._rightmost - column, panel_width)
+                    panel = self._panel(right, column, width, start, stop)
+                    lines_left = where(column + width < self._rightmost, line_count.value, 0)
+                    ahead = right.base + (column + width) * right.column_stride, lines_left
+                    self._pass_panel(operand, panel, (*out, column, width), rows, ends, ahead)
+
+    def _panel(self, right: Matrix, column: Value, width: Value, start: Value, stop: Value) -> tuple[Pointer, Value]:
+        padded = (width + self._size - 1) & -self._size
+        panel, stride = Variable(self._packed), Variable(padded)
+        with when((self._direct_stride != 0) & (width == padded)):
+            panel.value, stride.value = right.base + (right.steps[start] + column), self._direct_stride
+        with otherwise():
+            right.pack(self._packed, padded, column, width, start, stop)
+        return panel.value, stride.value
+
+    def _pass_panel(self, left: Any, panel: Any, out: Any, rows: Any, ends: Any, ahead: Any) -> None:
+        left_base, left_rows, left_steps, depth = left
+        (out_base, out_rows, column, width), (is_first, is_last), (next_panel, line_count) = out, ends, ahead
+        target, vectors, fetched = out_base + column, (width + self._size - 1) // self._size, Variable(0)
+        begin, tallest = where(is_first, (self._finish.bias + column, 0), (target, 1)), self._tiles.height(vectors)
+        for row in loop(rows[0], rows[1], tallest):
+            height, tile = minimum(tallest, rows[1] - row), (target, out_rows + row, width)
+            lines = where(fetched.value < line_count, self._lines + fetched.value, self._no_lines)
+            sources = left_base, left_rows + row, left_steps, depth
+            self._tiles.run(height, vectors, sources, panel, tile, begin, (next_panel, lines))
+            with when(is_last & (self._finish.activate != 0)):
+                invoke(self._finish.activate, tile, height, self._finish.slope)
+            fetched.value += depth
+
+
+@Kernel
+def multiply(
+    task: Any, tiles: Any, left: Any, right: Matrix, out: Any, batch: Any, sizes: Any, blocking: Any, finish: Finish
+) -> None:
+    """Tasks take whole matrices of a batch, or else parts of a long sum, or else blocks of each result."""
+    (out_base, out_rows, split_stride), (count, left_at, right_at, out_at) = out, batch
+    rows, columns, depth, splits = sizes
+    by_matrix = (count >= 4 * task[1]) | (quotient(count, task[1]) * task[1] == count)
+    within = where(by_matrix, (0, 1), task)
+    block = own_block(where(splits > 1, (0, 1), within), rows, 2, columns, WIDEST * lanes(out_base))
+    finish = finish._replace(slope=finish.slope[0].astype(np.float64))
+    multiplication = _Multiplication(Tiles(tiles), right.base, block, blocking, finish)
+    for split in loop(*share(where(splits > 1, within, (0, 1)), splits)):
+        first, last = share((split, splits), depth)
+        for index in loop(*share(where(by_matrix, task, (0, 1)), count)):
+            target = out_base + (split * split_stride + out_at[index]), out_rows
+            operands = (left[0] + left_at[index], *left[1:]), right._replace(base=right.base + right_at[index])
+            multiplication.emit(*operands, target, first, last)
+
+
+@Kernel
+def dot_rows(task: Any, left: Any, right: Any, out: Any, sizes: Any, accumulate: Value) -> None:
+    """A matrix times one column, which would leave all but one lane of a tile idle. Each operand has offsets."""
+    count, rows, depth = sizes
+    for index in loop(*share(task, count)):
+        (matrix, row_stride), (column, _), (target, target_stride) = (
+            (base + places[index], stride) for base, places, stride in (left, right, out)
+        )
+        for row in loop(0, rows):
+            sums = Variable(broadcast(column, 0))
+            for at, mask in chunks(0, depth, lanes(column)):
+                sums.value += load(matrix + row * row_stride, at, mask) * load(column, at, mask)
+            place = row * target_stride
+            target[place] = sum_lanes(sums.value) + where(accumulate != 0, target[place], 0)
