@@ -46,16 +46,18 @@ def _is_in_toolchain(module: str | None) -> bool:
 
 
 def _describe(item: Any, seen: dict[int, tuple[int, Any]]) -> Any:
+    if isinstance(item, np.dtype):
+        return item.str  # its repr is slow
     if isinstance(item, _PLAIN):
         return repr(item)
+    if id(item) in seen:
+        return seen[id(item)][0]
     if isinstance(item, types.ModuleType) and not _is_in_package(item.__name__):
         return item.__name__
     if isinstance(item, tuple):
         return [_describe(member, seen) for member in ((*item,) if type(item) is tuple else (type(item), *item))]
     if isinstance(item, set | frozenset):
         return sorted(repr(_describe(member, dict(seen))) for member in item)
-    if id(item) in seen:
-        return seen[id(item)][0]
     seen[id(item)] = len(seen), item
     return type(item).__name__, _describe(_parts(item), seen)
 
@@ -98,6 +100,12 @@ def _parts(item: Any) -> tuple[Any, ...]:
 
 def _module_parts(module: types.ModuleType) -> tuple[Any, ...]:
     """For a module of this package: its constants as they are now, and the modules that it draws on."""
+    constants, sources = _survey(module)
+    return module.__name__, *(vars(module)[name] for name in constants), *sources
+
+
+@functools.cache
+def _survey(module: types.ModuleType) -> tuple[list[str], list[types.ModuleType]]:
     constants, sources = [], set()
     for name, member in vars(module).items():
         if isinstance(member, types.FunctionType | type):
@@ -105,8 +113,8 @@ def _module_parts(module: types.ModuleType) -> tuple[Any, ...]:
         elif isinstance(member, types.ModuleType) and not hasattr(module, "__path__"):
             sources.add(member.__name__)
         elif name.isupper() and isinstance(member, (*_PLAIN, tuple, np.ndarray)):
-            constants.append(member)
-    return module.__name__, constants, [sys.modules[name] for name in sorted(filter(_is_in_package, sources))]
+            constants.append(name)
+    return constants, [sys.modules[name] for name in sorted(filter(_is_in_package, sources))]
 
 
 def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
