@@ -34,12 +34,15 @@ def test_a_change_of_type_outlasts_a_resume(tmp_path):
     assert found["0.weight"].dtype == np.float64
 
 
-def test_a_callback_may_add_regularizers_as_the_constructor_takes_them():
+def test_a_callback_may_add_regularizers_as_the_constructor_takes_them(tmp_path):
     class Add(dn.Callback):
         def on_start(self, state):
-            run["cost"].regularizers["*.weight"] = dn.L2(0.3)
+            if not state.resumed:
+                run["cost"].regularizers["*.weight"] = dn.L2(0.3)
 
-    assert_identical(train(run := new_run(), callbacks=[Add()]), train(new_run(regularizers={"*.weight": dn.L2(0.3)})))
+    for steps in (6, None):
+        found = train(run := new_run(), callbacks=[Add()], checkpoint=tmp_path, max_steps=steps)
+    assert_identical(found, train(new_run(regularizers={"*.weight": dn.L2(0.3)})))
 
 
 def test_values_of_every_kind_come_back_from_a_checkpoint(tmp_path):

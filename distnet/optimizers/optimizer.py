@@ -128,6 +128,9 @@ class Optimizer:
                 "this optimizer's state is split over the ranks; call close() on its Trainer on every rank"
             )
         self._owners = owners
+        held = [id(array) for arrays in self.state.values() for array in arrays.values()]
+        if len(set(held)) < len(held):  # one array of zeros was set in several places
+            self.renew_state(model)
         for _, function in walk(model):
             function.note_training()
 

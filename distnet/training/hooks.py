@@ -1,5 +1,6 @@
 """Run callbacks on rank 0, and bring what they decided and changed to every rank."""
 
+import glob
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -20,6 +21,7 @@ from .changes.watch import Watch, out_of_reach, read_only
 from .plan import Plan
 from .replica import Replica
 from .rivals import score_rival
+from .shares import regularizers_by_name
 from .state import State, to_json
 
 _RATE = ("_rate", "_schedule")  # each step reads them anew
@@ -153,9 +155,18 @@ class Hooks:
         if not (state.model is model and self._plan.cost.estimator is model and state.optimizer is optimizer):
             state.model, self._plan.cost.estimator, state.optimizer = model, model, optimizer
             raise ValueError("a callback replaced the model or the optimizer; change them in place, or call fit again")
+        self._tidy_regularizers()
         if self._record:
             to_json(state.memory)  # fail now, and not at a save hours later
         return stops
+
+    def _tidy_regularizers(self) -> None:
+        """Into the form that the constructor leaves: a list for each parameter's name."""
+        cost = self._plan.cost
+        if any(type(given) is not list or glob.has_magic(name) for name, given in (cost.regularizers or {}).items()):
+            tidy = regularizers_by_name(cost)
+            cost.regularizers.clear()
+            cost.regularizers.update(tidy)
 
     def _encode(self, places: list[Place], reach: Reach, model_arrays: Collection[np.ndarray]) -> Parcel:
         """Also on one rank, so that the same changes are refused there."""

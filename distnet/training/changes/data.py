@@ -31,7 +31,7 @@ class DataWatch:
         if not (is_told or self._copied):
             others = Reach({"cost": plan.cost, "optimizer": plan.optimizer, "transform": plan.transform})
             matter = {id(owner_of(array)) for array in (*others.arrays, *self._shards.arrays)}
-            tables = (array for array in self.reach.arrays if can_take_from(array))  # a pass reads these in place
+            tables = (array for array in self.reach.arrays if array.ndim and can_take_from(array))  # read in place
             self.unseen = [array for array in tables if id(owner_of(array)) not in matter]
 
     def begin(self) -> None:

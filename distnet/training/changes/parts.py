@@ -48,7 +48,7 @@ _SLOTS: dict[type, tuple[str, ...]] = {
 
 
 @functools.lru_cache(1024)
-def is_constant(kind: type) -> bool:
+def is_constant(kind: Any) -> bool:
     """Whether objects of this type hold nothing that a callback could change."""
     return issubclass(kind, (*_UNCHANGING, PurePath, Enum)) or kind.__module__.startswith(_MACHINERY)
 
@@ -131,7 +131,7 @@ def _slot_names(kind: type) -> Iterator[str]:
 
 
 @functools.lru_cache(1024)
-def readers(kind: type) -> tuple[Reader, ...]:
+def readers(kind: Any) -> tuple[Reader, ...]:
     """One for each kind of part that objects of this type have. With none, they are sealed."""
     if issubclass(kind, type):
         return _namespace, functools.partial(_slots, ["__bases__"])
