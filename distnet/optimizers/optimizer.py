@@ -136,6 +136,8 @@ class Optimizer:
 
     def state_of(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> dict[str, np.ndarray]:
         arrays = self.state.setdefault(name, {})
+        for key in arrays.keys() - self.state_names:  # as a velocity once momentum is 0; split state loses it too
+            del arrays[key]
         for key in self.state_names:
             if key not in arrays or arrays[key].dtype != dtype or arrays[key].ctypes.data % 64:
                 earlier, arrays[key] = arrays.get(key), aligned_zeros(shape, dtype)

@@ -195,6 +195,19 @@ def data_in_place():
 
 
 @case
+def targets_masked():
+    run = new_run()
+    y = run["y"] = np.ma.array(run["y"])
+    return run, lambda epoch: y.__setitem__(slice(3 * epoch), np.ma.masked)
+
+
+@case
+def momentum_switched_off_and_on():
+    run = new_run()
+    return run, lambda epoch: setattr(run["optimizer"], "momentum", 0.0 if epoch == 1 else 0.5)
+
+
+@case
 def no_decay():
     optimizer = dn.AdamW(0.02, epsilon=1e-3, weight_decay=0.5)
     return new_run(optimizer=optimizer), lambda _epoch: setattr(optimizer, "no_decay", "0.*")

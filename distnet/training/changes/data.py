@@ -18,8 +18,8 @@ class DataWatch:
     """`held` is what the callbacks reach. A change need only be found if it `is_told` to other ranks or a file."""
 
     def __init__(self, plan: Plan, held: Reach, is_told: bool) -> None:
-        self.reach = Reach(data_roots(plan))
-        self._shards = Reach({each.label: each.sources for each in plan.datasets if each.is_local})
+        self._plan = plan
+        self._catch_up()
         # Lists and frames were copied at the start, unless their memory could be used as it is.
         given = (
             pair
@@ -34,6 +34,11 @@ class DataWatch:
             tables = (array for array in self.reach.arrays if array.ndim and can_take_from(array))  # read in place
             self.unseen = [array for array in tables if id(owner_of(array)) not in matter]
 
+    def _catch_up(self) -> None:
+        """The data may have gained arrays, such as a mask."""
+        self.reach = Reach(data_roots(self._plan))
+        self._shards = Reach({each.label: each.sources for each in self._plan.datasets if each.is_local})
+
     def begin(self) -> None:
         for watch in self._copied.values():
             watch.catch_up()
@@ -41,6 +46,8 @@ class DataWatch:
 
     def end(self, places: list[Place]) -> bool:
         """Whether any of the places that changed is in the data. Raises if a change to the data would not hold."""
+        if places:
+            self._catch_up()
         if any(place.holder in self._shards for place in places):
             raise ValueError(
                 "a callback changed the data in a LocalShard, but it runs on rank 0 and cannot reach the other "
