@@ -101,8 +101,8 @@ class _Perceptron(BaseEstimator):
         """A fit that fails or is interrupted leaves the estimator as it was, with its classes, columns and weights."""
         before = dict(vars(self))
         if goes_on:
-            weights, optimizer = copy.deepcopy(arrays_of(self.model_)), vars(self._optimizer)
-            progress = optimizer | {"state": copy.deepcopy(self._optimizer.state)}
+            weights, before["_optimizer"] = copy.deepcopy(arrays_of(self.model_)), copy.copy(self._optimizer)
+            vars(before["_optimizer"])["state"] = copy.deepcopy(self._optimizer.state)
         try:
             yield
         except BaseException:
@@ -110,8 +110,6 @@ class _Perceptron(BaseEstimator):
             vars(self).update(before)
             if goes_on:
                 set_arrays(self.model_, weights)
-                optimizer.clear()
-                optimizer.update(progress)
             raise
 
     def _network(self, x: Any, outputs: int) -> Sequential:

@@ -184,7 +184,7 @@ class _Search:
         if not self._is_layer:
             variables |= _enclosed(function)
             self.found[name] = "your own code", trail
-            earlier = self.found.get(f"the code of {name}", ({"digests": []},))[0]["digests"]
+            earlier: list[str] = self.found.get(f"the code of {name}", ({"digests": []},))[0]["digests"]
             python = "{}.{}".format(*sys.version_info)  # each has its own bytecode
             self.found[f"the code of {name}"] = {"python": python, "digests": sorted([*earlier, reading.digest])}, trail
         outside = {} if self._is_layer else function.__globals__

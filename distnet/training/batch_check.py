@@ -13,7 +13,7 @@ from ..distributed.strategies.strategy import STATUS_SIZE
 _SLOT = STATUS_SIZE - 1
 _FEW_BYTES, _FIRST_WORDS = 4096, 32
 # What can be summed in about half a percent of a step. Of a larger batch, each step takes its turn of the rows.
-_LEAST_BYTES, _BYTES_A_PRODUCT = 1 << 15, 0.003
+_LEAST_BYTES, _BYTES_A_PRODUCT = 1 << 15, 0.002
 
 
 class BatchCheck:
@@ -32,7 +32,7 @@ class BatchCheck:
             if (size := array.nbytes) > _LEAST_BYTES:
                 stride = min(len(array), int(size / max(_LEAST_BYTES, self._row_bytes * len(array))) + 1)
                 array = array[step % stride :: stride]
-            words = np.frombuffer(np.ascontiguousarray(array), np.uint64, array.nbytes // 8)
+            words = np.frombuffer(array.ravel(), np.uint64, array.nbytes // 8)
             checksum = crc32(
                 np.add.reduce(words), crc32(words[:_FIRST_WORDS], checksum)
             )  # the sum alone would miss another order

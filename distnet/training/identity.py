@@ -17,7 +17,6 @@ from ..costs.loss import Loss
 from ..costs.regularizers import Regularizer
 from ..data.fingerprint import array_contents
 from ..formats.container import Tensors
-from ..layers.normalization import Standardize
 from ..optimizers import schedules
 from ..optimizers.optimizer import Optimizer
 
@@ -50,7 +49,8 @@ def _functions(cost: Cost, optimizer: Optimizer, transform: Any) -> dict[str, An
 
 def _statistics(model: ParametricFunction) -> dict[str, np.ndarray]:
     """A mean counts on the scale of its column, since that of centred data is nothing but rounding."""
-    layers = ((prefix, layer.own_buffers) for prefix, layer in walk(model) if isinstance(layer, Standardize))
+    kind = Layer.by_name["Standardize"]
+    layers = ((prefix, layer.own_buffers) for prefix, layer in walk(model) if isinstance(layer, kind))
     return {
         f"values of the statistics of Standardize {prefix[:-1]}".strip(): arrays["mean"] + [[1], [-1]] * arrays["scale"]
         for prefix, arrays in layers
@@ -65,7 +65,7 @@ def shared_by_ranks(cost: Cost, optimizer: Optimizer, transform: Any = None) -> 
 
 def _is_unseeded(layer: ParametricFunction, name: str) -> bool:
     """Whether a built-in layer's array is what it drew by itself, which depends on the layers built before it."""
-    if not is_registered(layer) or isinstance(layer, Standardize) or name not in layer.own_parameters:
+    if not is_registered(layer) or name not in layer.own_parameters:
         return False
     twin = object.__new__(type(layer))
     vars(twin).update({key: value for key, value in vars(layer).items() if key not in layer.shapes()})
@@ -117,11 +117,11 @@ def forget_loading(model: ParametricFunction) -> None:
 
 
 def _defaults(kind: Any) -> dict[str, Any]:
-    arguments = inspect.signature(kind.__init__).parameters.values() if isinstance(kind, type) else ()
+    arguments = inspect.signature(kind.__init__).parameters.values() if issubclass(type(kind), type) else ()
     return {each.name: each.default for each in arguments if each.default is not each.empty}
 
 
-def _subclasses(kind: type) -> list[type]:
+def _subclasses(kind: Any) -> list[type]:
     return [kind, *(found for child in kind.__subclasses__() for found in _subclasses(child))]
 
 

@@ -42,7 +42,9 @@ class SameRun:
         changed = [dataset for dataset in self._plan.datasets if has_changed_data]
         now = self._describe({key: value for dataset in changed for key, value in contents(dataset).items()})
         new_details = {key: value for key, value in now["details"].items() if value != self._start["details"].get(key)}
-        unknown = {key: {} for key in self._shards if has_changed_data}  # other ranks hold them, so any will do
+        unknown: dict[str, Any] = {
+            key: {} for key in self._shards if has_changed_data
+        }  # other ranks hold them, so any will do
         return self._start | {"settings_now": now["settings"], "details_now": new_details | unknown}
 
     def require(self, description: dict[str, Any], tensors: Tensors) -> None:
