@@ -1,9 +1,11 @@
 """Saving and refitting lose nothing that the user has."""
 
 import errno
+import multiprocessing
 import os
 import shutil
 import stat
+import time
 import tracemalloc
 
 import numpy as np
@@ -14,6 +16,7 @@ from support.problems import arrays_of, assert_identical, fit, perceptron, table
 
 import distnet as dn
 from distnet.formats import container
+from distnet.formats.folder import CheckpointFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -79,7 +82,7 @@ class Wrapper(dn.ParametricFunction):
 
 
 @pytest.mark.parametrize("wrap", [dn.Sequential, Wrapper])
-@pytest.mark.parametrize("change", [{"bias": False}, {"inputs": 7}, {"outputs": "many"}], ids=str)
+@pytest.mark.parametrize("change", [{"bias": False}, {"inputs": 7}, {"inputs": 10**6}, {"outputs": "many"}], ids=str)
 def test_a_good_file_is_never_replaced_by_one_that_would_not_load(change, wrap, tmp_path):
     dn.save(model := wrap(dense := dn.Dense(3, 2)), path := tmp_path / "model")
     good = path.read_bytes()
@@ -158,3 +161,15 @@ def test_a_file_keeps_the_names_of_the_columns(source, is_built_by_script, tmp_p
     dn.save(model, tmp_path / "model")
     loaded = dn.load(tmp_path / ("run" if source == "run" else "model"), perceptron(3) if is_built_by_script else None)
     np.testing.assert_array_equal(dn.predict(loaded, FRAME[list("fedcba")]), dn.predict(loaded, FRAME.to_numpy()))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_keep_a_dead_jobs_folder_locked(tmp_path):
+    (folder := CheckpointFolder(tmp_path)).claim()
+    (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))).start()
+    try:
+        folder._lock.close()  # as the job's death does
+        assert len(fit(perceptron(), checkpoint=tmp_path)["loss"]) == 2
+    finally:
+        child.kill()
+        child.join()

@@ -164,6 +164,10 @@ def as_shard(value):
     return with_label(value) | {"data": (dn.LocalShard(*with_label(value)["data"]),)}
 
 
+def fields(masked=lambda y: y):
+    return {"loss": dn.MSE(), "data": (table()[0], masked(table()[0][:, :3]))}
+
+
 def noise(x, y, random, scale):
     return x + random.normal(0, scale, (6,)), y
 
@@ -176,12 +180,14 @@ RUNS = {
     "values of y": with_label,
     "values of x .*column 4": as_parts,
     "values of y in": as_shard,
+    "values of sample_weight": lambda n: fields() | {"sample_weight": np.array([[1, 0, n]])},
+    "the values of y": lambda n: fields(lambda y: np.ma.masked_array(y, np.arange(y.size).reshape(y.shape) == n)),
     "transform's scale is 1 .* but 2": lambda n: {"transform": partial(noise, scale=n)},
     "schedule's every": lambda n: {
         "optimizer": dn.SGD(partial(lambda step, every: 0.1 / (1 + step // every), every=n))
     },
     "layer 0's factor": lambda n: {"model": network(Scale(n), dn.Dense(6, 3))},
-    "loss's _power": lambda n: {"loss": Power(n), "data": (table()[0], table()[0][:, :3])},
+    "loss's _power": lambda n: fields() | {"loss": Power(n)},
 }
 
 

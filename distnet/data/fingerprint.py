@@ -13,7 +13,7 @@ from ..core.function import ParametricFunction
 from ..distributed.communicator import Communicator
 from .dataset import Dataset
 from .digest import Digest, combined, differing_columns, digest, digest_in_any_order, digest_rows
-from .sources import ArraySource, Concatenated, Source, read_rows
+from .sources import ArraySource, Concatenated, Repeated, Source, read_rows
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 128, 1 << 23
 _SMALL_FILE_BYTES = 1 << 24  # a mapped file of labels, say, is read whole
@@ -43,6 +43,8 @@ def shard_contents(dataset: Dataset, communicator: Communicator) -> dict[str, An
 
     def own(source: Source, name: str) -> dict[str, Digest]:
         found = {f"{kind} of {dataset.shard_sizes}": each for kind, each in _digests(source, name).items()}
+        if isinstance(source, Repeated):
+            return found
         return found | ({"totals": _over(source, name, digest_in_any_order)} if _is_read_whole(source) else {})
 
     sources = list(zip(dataset.sources, dataset.names, strict=True)) if dataset.local_rows else []
@@ -79,6 +81,7 @@ def _over(source: Source, name: str, method: Callable[..., Digest]) -> Digest:
 
 def _digests(source: Source, name: str) -> dict[str, Digest]:
     """The sample serves where the same data is a file on one side, and in memory on the other."""
+    source = ArraySource(source.row) if isinstance(source, Repeated) else source
     found = {"whole": _over(source, name, digest_rows)} if _is_read_whole(source) else {}
     return found | ({"sample": digest(sampled_rows(source, name))} if len(source) else {})
 

@@ -66,6 +66,9 @@ def _require_loadable(model: ParametricFunction, seen: set[int]) -> None:
     seen.add(id(model))
     try:
         if is_registered(model):
+            for store, shapes in model.shapes().items():
+                if shapes != (held := {name: array.shape for name, array in getattr(model, store).items()}):
+                    raise ValueError(f"{model!r} needs the arrays {shapes}, but has {held}")
             return architecture.rehearse_build(container.as_stored(architecture.describe(model)), arrays_of(model))
     except architecture.OwnLayerError, architecture.LimitError:
         pass
