@@ -106,8 +106,8 @@ class _Perceptron(BaseEstimator):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__.clear()
+            self.__dict__.update(before)
             if goes_on:
                 set_arrays(self.model_, weights)
             raise
