@@ -150,9 +150,13 @@ class RSquared(Metric):
     def sums(self, prediction: np.ndarray, target: np.ndarray, weights: np.ndarray | None = None) -> Any:
         """For each output: the weight, the squared error, the squares about the mean, and the mean in two parts."""
         errors = _errors(prediction, target, weights)
-        weights = np.ones(errors.shape) if weights is None else weights.reshape(errors.shape).astype(np.float64)
-        target, weight = target.reshape(errors.shape).astype(np.float64), weights.sum(0)
+        target = target.reshape(errors.shape).astype(np.float64)
         # Differences from a real value keep their digits.
+        if weights is None:
+            mean = (moved := target - target[0]).mean(0)
+            return np.full(len(mean), len(target)), (errors**2).sum(0), ((moved - mean) ** 2).sum(0), target[0], mean
+        weights = weights.reshape(errors.shape).astype(np.float64)
+        weight = weights.sum(0)
         origin = np.where(weight > 0, np.take_along_axis(target, weights.argmax(0)[None], 0)[0], 0)
         moved = np.where(weights > 0, target - origin, 0)
         mean = (weights * moved).sum(0) / np.where(weight > 0, weight, 1)

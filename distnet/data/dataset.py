@@ -1,6 +1,7 @@
 """Inputs, targets and weights that belong together, checked on one rank and compared across ranks."""
 
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -44,15 +45,23 @@ class Dataset:
         self.has_targets, self.has_weights = y is not None, sample_weight is not None
         names = [f"x[{index}]" for index in range(len(inputs))] if self.has_several else ["x"]
         self.names = [label + name for name in names + ["y"] * self.has_targets + ["sample_weight"] * self.has_weights]
-        is_plain = all(isinstance(item, np.ndarray | None) for item in (*inputs, y))
-        self._open({} if is_plain or model is None else known_names(model, inputs))
+        self.axis_names: Names = {"inputs": [{}] * len(inputs), "targets": {}}
+        if set(map(type, (*inputs, y, sample_weight))) <= {np.ndarray, NoneType}:  # `Trainer` comes here every step
+            self._open()
+        else:
+            self._match({} if model is None else known_names(model, inputs))
         self.rows = self.local_rows
         self.shard_sizes, self.first_rows = [self.rows], list[Any]()
 
-    def _open(self, known: Names) -> None:
-        is_empty_shard = self.is_local and hasattr(self._given[0][0], "__len__") and not len(self._given[0][0])
-        inputs, y, weights = self._given = self._given if is_empty_shard else matched(*self._given, known, self.label)
-        self.axis_names: Names = {"inputs": [names_of(item) for item in inputs], "targets": names_of(y)}
+    def _match(self, known: Names) -> None:
+        first = self._given[0][0]
+        if not (self.is_local and hasattr(first, "__len__") and not len(first)):
+            self._given = matched(*self._given, known, self.label)
+        self.axis_names = {"inputs": list(map(names_of, self._given[0])), "targets": names_of(self._given[1])}
+        self._open()
+
+    def _open(self) -> None:
+        inputs, y, weights = self._given
         self.sources = [as_source(item, name) for item, name in zip(inputs, self.names, strict=False)]
         self.local_rows = rows = len(self.sources[0])
         for source, name in zip(self.sources, self.names, strict=False):
@@ -86,7 +95,7 @@ class Dataset:
         pairs = zip(self.sources[: self.input_count + 1], other.sources, strict=False)
         is_reshaped = is_transformed and any(sorted(ours.shape[1:]) != sorted(its.shape[1:]) for ours, its in pairs)
         if self.local_rows and self.has_axis_names and not is_reshaped:
-            self._open(other.axis_names)
+            self._match(other.axis_names)
 
     @property
     def has_axis_names(self) -> bool:
@@ -98,7 +107,7 @@ class Dataset:
 
     def plain(self, arrays: list[np.ndarray], numbers: Any) -> list[np.ndarray]:
         """The rows with these `numbers`, as read from each source, with masks turned into weights."""
-        if not any(isinstance(array, np.ma.MaskedArray) for array in arrays):
+        if set(map(type, arrays)) <= {np.ndarray, np.memmap}:
             return arrays
         inputs = [unmasked(arrays[index], self.names[index], numbers) for index in range(self.input_count)]
         if not self.has_targets:
@@ -141,7 +150,7 @@ class Dataset:
         sizes, forms, firsts, names = self._gather_forms(communicator, own)
         named = list(filter(None, names))
         if any(each != named[0] for each in named):
-            communicator.together(lambda: self._open(named[0]) if own else None)
+            communicator.together(lambda: self._match(named[0]) if own else None)
             sizes, forms, firsts, _ = self._gather_forms(communicator, None)
         self.axis_names = named[0] if named else self.axis_names
         self.shard_sizes, self.rows, self.first_rows = list(sizes), sum(sizes), [each for each in firsts if each]

@@ -248,6 +248,8 @@ def _mapped_file(path: Any) -> np.ndarray:
 
 
 def as_source(data: Any, name: str) -> Source:
+    if type(data) is np.ndarray:
+        return ArraySource(numeric_or_masked(data, name))
     if is_path(data):
         data = _mapped_file(data)
     elif isinstance(data, list) and data and is_path(data[0]) and str(data[0]).endswith(".npy"):
