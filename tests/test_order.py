@@ -19,6 +19,8 @@ def parts_of(dataset, batch_size, rank, size, epoch=0, place=0, micro=None):
     """For each batch, this rank's (place in the batch, row) pairs."""
     feed = Feed(dataset, Order(dataset, batch_size, 0, True, rank, size), size, micro, gathers=False)
     feed._block_places = 3 * feed._order.batch_size
+    prepare = feed._prepare  # whether the next epoch's first rows are read before `close` is a matter of timing
+    feed._prepare = lambda coming, start: prepare(coming, start) if coming == epoch else list
     batches = [
         [(part.first_row + at, int(part.arrays[0][at, 0])) for part in parts for at in range(len(part.numbers))]
         for parts in feed.batches(epoch, place)

@@ -115,6 +115,16 @@ class Dataset:
         y, weights = without_masks(*self.unpack(arrays)[1:])
         return [*inputs, y] if weights is None else [*inputs, y, weights]
 
+    def for_steps(self, arrays: list[np.ndarray], numbers: Any) -> list[np.ndarray]:
+        """As `plain`, but a row with masked inputs gets a weight of NaN, so that all ranks refuse its step together."""
+        inputs, rest = arrays[: self.input_count], arrays[self.input_count :]
+        gaps = [np.ma.getmaskarray(each).reshape(len(each), -1).any(1) for each in inputs if np.ma.is_masked(each)]
+        if not (gaps and self.has_targets):
+            return self.plain(arrays, numbers)
+        filled = self.plain([*(np.ma.filled(each, 0) for each in inputs), *rest], numbers)
+        weights, spoiled = self.unpack(filled)[2], np.where(np.any(gaps, 0), np.nan, 1)
+        return [*filled[: self.input_count + 1], spoiled if weights is None else (weights.T * spoiled).T]
+
     def unpack(self, arrays: Any) -> tuple[Batch, Any, Any]:
         """`(x, y, sample_weight)` from the arrays of some rows."""
         count = self.input_count
@@ -128,16 +138,6 @@ class Dataset:
     def in_memory(self) -> list[np.ndarray | None]:
         """For each source, its array if that can be checked whole at little cost. It may be masked."""
         return [s.array if isinstance(s, ArraySource) and not s.mapped_tables() else None for s in self.sources]
-
-    def writable(self) -> dict[str, np.ndarray]:
-        """The memory behind the arrays of `in_memory`, through which their owner may change them."""
-        found = {}
-        for name, source, array in zip(self.names, self.sources, self.in_memory(), strict=True):
-            if array is not None:
-                found[name] = source.row if isinstance(source, Repeated) else np.ma.getdata(array)
-                if isinstance(array, np.ma.MaskedArray) and array.mask is not np.ma.nomask:
-                    found[f"the mask of {name}"] = np.ma.getmaskarray(array)
-        return found
 
     def join_shards(self, communicator: Communicator) -> None:
         """Learn the other ranks' sizes, and take the order of the first one's names.

@@ -122,7 +122,7 @@ class Feed:
         for reader in self._chunk_readers if begins_epoch else ():
             reader.begin_epoch()
         arrays = [read(numbers) for read in self._readers] if self._tables is None and len(numbers) else []
-        arrays = self._dataset.plain(arrays, numbers)
+        arrays = self._dataset.for_steps(arrays, numbers)
         batches: list[list[Part]] = []
         for starts_batch, rows, first_row, start, stop in plan:
             if starts_batch:

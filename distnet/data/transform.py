@@ -66,6 +66,7 @@ def transformed(part: Part, dataset: Dataset, transform: Transform, seed: int, s
         pairs = zip(inputs, other_inputs, strict=True)
         return all(np.array_equal(*pair) or np.array_equal(*pair, equal_nan=True) for pair in pairs), np.asarray(found)
 
+    is_valid = weights is None or 0 <= weights.min(initial=0) <= weights.max(initial=0) < np.inf
     if _takes_weights(transform):
         spread = weights_like(np.ones(len(y)) if weights is None else weights.astype(np.float64), y.shape)
         inputs, (result, weights) = call(cleared(y, spread), np.broadcast_to(spread, y.shape))
@@ -74,9 +75,8 @@ def transformed(part: Part, dataset: Dataset, transform: Transform, seed: int, s
         inputs, (result,) = call(y if weights is None else cleared(y, weights_like(weights, y.shape)))
     else:
         inputs, (result,) = call(y := cleared(y, spread))
-        is_valid = np.isfinite(spread).all() and spread.min() >= 0  # if not, the step refuses them
-        weights = (
-            collapsed(moved_weights(again, y, spread, np.asarray(result))) if is_valid else np.full(len(y), np.nan)
-        )
+        weights = collapsed(moved_weights(again, y, spread, np.asarray(result))) if is_valid else None
+    if not is_valid:
+        weights = np.full(len(y), np.nan)  # whatever the transform made of them, the step is refused
     result, weights = without_masks(result, weights)
     return part._replace(arrays=[*inputs, result] if weights is None else [*inputs, result, weights])

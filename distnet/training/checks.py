@@ -135,6 +135,11 @@ def blame_rows(cost: Cost, dataset: Dataset, part: Part) -> str | None:
     if not len(part.numbers):
         return None
     arrays = [array[part.numbers] for array in part.arrays] if part.is_table else part.arrays
+    try:
+        if (weights := dataset.unpack(arrays)[2]) is not None and np.isnan(weights).any():
+            dataset.read(np.asarray(part.numbers))  # raises if that stands for masked inputs
+    except ValueError as error:
+        return str(error)
     if found := first_non_finite(dataset, arrays, part.numbers, cost.estimator.dtype):
         return found
     x, y, weights = dataset.unpack([array[:1] for array in arrays])[0], *dataset.unpack(arrays)[1:]

@@ -8,7 +8,6 @@ from sklearn.metrics import r2_score
 from support.rows import Counting, classes, classifier, flat, trained
 
 import distnet as dn
-from distnet.data import feed
 
 pytestmark = pytest.mark.mpi
 WORLD, ALONE = MPI.COMM_WORLD, MPI.COMM_SELF
@@ -91,9 +90,8 @@ def test_netcdf_variables_and_xarrays_are_shared(tmp_path):
     assert not any(array.flags.writeable for array in (masked.data, masked.mask, labelled.values))
 
 
-def test_a_masked_input_met_in_training_ends_every_rank_and_keeps_the_steps_before(monkeypatch):
-    monkeypatch.setattr(feed, "_MOST_BLOCK_STEPS", 1)
+def test_a_masked_input_met_in_training_ends_every_rank_and_keeps_the_steps_before():
     x, cost = np.ma.masked_where(np.arange(X.size).reshape(X.shape) == 603, X), classifier()
-    with pytest.raises((ValueError, dn.RankError), match=r"masked entries .* row 100"):
+    with pytest.raises(dn.NonFiniteError, match=r"step 4 .* masked entries .* row 100"):
         dn.fit(cost, Counting(x), LABELS, optimizer=dn.Adam(0.01), batch_size=32, epochs=1, shuffle=False)
     np.testing.assert_allclose(flat(cost), trained(X, LABELS, shuffle=False, max_steps=3), atol=1e-13)
