@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -36,21 +37,25 @@ def _dispatch(table: dict[Any, Callable[..., Any]], key: Any, name: str, argumen
     try:
         result = table[key](*arguments, **settings)
     except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next is None:  # the call itself did not fit
-            not_covered(f"{name} with these arguments ({str(error).partition(') ')[2]})")
+        if misfit := re.match(r"\S+\(\) (got an unexpected keyword .*|takes .* positional .*)", str(error)):
+            not_covered(f"{name} with these arguments (it {misfit[1]})")
         raise
     return result if out is None else _written(out, result)
+
+
+def writable(array: Any) -> Any:
+    if not isinstance(array, StandIn):
+        raise refusal(
+            "a traced value cannot be written into an ordinary array; "
+            "make that array with np.zeros_like(x, shape=...), or write a = a + b in place of a += b"
+        )
+    return array
 
 
 def _written(out: Any, result: Any) -> Any:
     if isinstance(out, tuple):
         return _written(out[0], result) if len(out) == 1 else tuple(map(_written, out, result, strict=True))
-    if not isinstance(out, StandIn):
-        raise refusal(
-            "a traced value cannot be written into an ordinary array; "
-            "make that array with np.zeros_like(x, shape=...), or write a = a + b in place of a += b"
-        )
-    if np.broadcast_shapes(out.shape, np.shape(result)) != out.shape:
+    if np.broadcast_shapes(writable(out).shape, np.shape(result)) != out.shape:
         raise ValueError(f"an output of shape {out.shape} cannot hold a result of shape {np.shape(result)}")
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"a result of type {result.dtype} cannot be written into an array of type {out.dtype}")
@@ -75,7 +80,7 @@ def _in_place(name: str) -> Callable[..., Any]:
 
 def _method(name: str) -> Callable[..., Any]:
     def call(self: Any, *arguments: Any, **settings: Any) -> Any:
-        key = f"ndarray.{name}" if f"ndarray.{name}" in FUNCTIONS else getattr(np, name, name)
+        key = f"ndarray.{name}" if f"ndarray.{name}" in FUNCTIONS else vars(np).get(name, name)
         if isinstance(key, np.ufunc):
             return key(self, *arguments, **settings)
         return _dispatch(FUNCTIONS, key, f"ndarray.{name}", (self, *arguments), settings)
@@ -229,6 +234,7 @@ class Array(StandIn):
         self._changes: list[int] = viewed.base._changes if viewed else [0, len(self.trace.scan_states)]
         self._seen_changes = self._changes[0]
 
+    is_scalar = property(lambda self: not self._node.shape and not self.viewed)
     shape = property(lambda self: self._node.shape)
     dtype = property(lambda self: self._node.dtype)
 
