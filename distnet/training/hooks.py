@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..distributed.communicator import on_every_rank
+from ..distributed.forks import ending_children
 from ..formats.model_file import arrays_of
 from .callbacks import HookFunctions, is_built_in
 from .changes.data import DataWatch
@@ -204,7 +205,8 @@ class Hooks:
 
 
 def _verdict(function: Callable[[State], Any], state: State) -> bool:
-    result = function(state)
+    with ending_children():
+        result = function(state)
     if result is None or isinstance(result, bool | np.bool_):
         return bool(result)
     raise TypeError(
