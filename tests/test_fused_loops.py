@@ -1,13 +1,18 @@
 """Fused loops against NumPy, on seeded random formulas and layouts."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
+from support.layouts import scattered
 
 from distnet.kernels.fused import Formula, Term, has_code, run_formula
-from distnet.kernels.runtime import threads
+from distnet.kernels.runtime import cache, threads
 from distnet.kernels.runtime.tape import Tape
 from distnet.kernels.runtime.workspace import Workspace
-from support.layouts import scattered
 
 REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 SIZES = [0, 1, 1, 2, 2, 3, 3, 5, 8, 10, 16, 17, 33, 70, 300, 1100, 9000]
@@ -163,6 +168,15 @@ def test_extremes_pass_on_a_nan_from_any_place(columns):
             np.testing.assert_array_equal(output, wanted)
 
 
+@pytest.mark.parametrize("shape", [(1, 5), (7, 5), (7, 21)])
+def test_a_reduction_reads_what_another_result_overwrites(shape):
+    x, total = np.ones(shape, np.float32), np.zeros((1, 1), np.float32)
+    term = Builder()
+    formula = term.formula((term("literal", value=-1), None), (term("input", value=0), "min"))
+    run_formula(formula, shape, [x], [x, total])
+    assert total == 1 and (x == -1).all()
+
+
 def test_a_replay_reads_the_inputs_anew():
     term, x, scale = Builder(), np.ones((500, 40), np.float32), np.array(2, np.float32)
     formula = term.formula((term("multiply", term("input", value=0), term("input", value=1)), "sum"))
@@ -172,6 +186,23 @@ def test_a_replay_reads_the_inputs_anew():
     x[...], scale[...] = 3, 5
     tape.replay()
     assert (total == 7500).all()
+
+
+def test_other_sizes_and_strides_compile_nothing(monkeypatch):
+    run_softmax(np.ones((900, 70), np.float32))
+    monkeypatch.setattr(cache, "digest_of", lambda *_: pytest.fail("another kernel was asked for"))
+    for x in (np.ones((333, 41), np.float32), np.ones((2000, 300), np.float32)[::-2, :250]):
+        np.testing.assert_allclose(run_softmax(x)[0], 1 / x.shape[1], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx,+avx2,+fma"), ("generic", "")])
+def test_narrower_processors_agree(name, features):
+    files = [Path(__file__).with_name(f"test_fused_{topic}.py") for topic in ("loops", "operations")]
+    chosen = "softmax or long_sums or (last_places and (exp- or sin-float64 or log-) and not arc)"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen]
+    processor = {"DISTNET_CPU_NAME": name, "DISTNET_CPU_FEATURES": features}
+    finished = subprocess.run(command, env=os.environ | processor, capture_output=True, text=True, timeout=300)
+    assert finished.returncode == 0, finished.stdout
 
 
 def test_zeros_of_either_sign_are_different_literals():

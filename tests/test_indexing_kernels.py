@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from support.layouts import scattered
 
 from distnet.kernels.indexing import cumulate, gather, scatter_add
 from distnet.kernels.runtime import threads
-from support.layouts import scattered
 
 SHAPES = [(1, 50, 1), (3, 7, 1), (2, 9, 3), (1, 300, 130), (700, 5, 16), (0, 4, 2), (2, 0, 5), (2, 4, 0)]
 pytestmark = pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "bool"])

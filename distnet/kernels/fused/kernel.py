@@ -25,7 +25,7 @@ _COST_WORTH_REPEATING = 24  # a dearer sweep compiles once, and branches for the
 class _Tile:
     """Emits the code for one tile. An operand is a pointer with its strides between rows and between columns."""
 
-    def __init__(self, program: Program, operands: list[tuple[Pointer, Value, Value]], columns: Value) -> None:
+    def __init__(self, program: Program, operands: list[Any], columns: Value) -> None:
         self.program, self.terms, self.results = program, program.formula.terms, program.formula.results
         self.stages, self.lanes = Stages(program), program.lanes
         self.operands, self.columns = operands, columns
@@ -54,7 +54,8 @@ class _Tile:
 
     def _emit_group(self, first: Value, count: Value) -> None:
         stages, inputs = self.stages, len(self.program.inputs)
-        known, mask, finished = dict(self.steady), first_of(count, self.lanes), {}
+        known, mask = dict(self.steady), first_of(count, self.lanes)
+        finished: Known = {}  # by the result's number
 
         def compute(places: Iterable[int]) -> None:
             needed = self.program.formula.needed_for(places, known)
@@ -97,6 +98,7 @@ class _Tile:
         spaces = {place: stack_array(vector.dtype, lanes) for place, vector in by_row.items()}
         for place, vector in by_row.items():
             store(spaces[place], 0, vector)
+        running = self.totals | results
         row_inputs = self._inputs(stages.row_terms_in(sweep))
         padded_columns = lanes if self.is_narrow else (self.columns + lanes - 1) & -lanes
         at_hand = {*self.steady, *stages.row_terms_in(sweep), *self.kept}
@@ -118,12 +120,12 @@ class _Tile:
                 for mask in self._masks(left):
                     for place, total in reductions.items():
                         total.include(values[self.terms[place].arguments[0]], mask)
-                    for number in stages.results_in(sweep):
-                        value = values[self.results[number][0]]
-                        if running := results.get(number) or self.totals.get(number):
-                            running.include(value, mask)
+                    # Stores come last: LLVM 22 moves a masked load down to a `where` on its mask, even past a store.
+                    for number in sorted(stages.results_in(sweep), key=lambda x: x not in running):
+                        if number in running:
+                            running[number].include(values[self.results[number][0]], mask)
                         else:
-                            self._deliver(number, value, row, column, mask)
+                            self._deliver(number, values[self.results[number][0]], row, column, mask)
             for total in totals:
                 total.end(member)
         self.kept |= to_keep

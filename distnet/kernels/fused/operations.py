@@ -180,7 +180,7 @@ def identity_of(reduction: str, dtype: DTypeLike) -> float | int:
         return int(reduction == "prod")
     dtype = np.dtype(dtype)
     if dtype.kind in "iu":
-        return np.iinfo(dtype).min if reduction == "max" else np.iinfo(dtype).max
+        return np.iinfo(dtype.name).min if reduction == "max" else np.iinfo(dtype.name).max
     lowest, highest = (0, 1) if dtype == BOOL else (-np.inf, np.inf)
     return lowest if reduction == "max" else highest
 

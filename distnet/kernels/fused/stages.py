@@ -97,7 +97,9 @@ class Stages:
 
     def kept(self) -> list[int]:
         """Terms that a later sweep should read from the stack, since they cost more to compute again."""
-        formula, kept, computed = self.formula, [], set()
+        formula = self.formula
+        kept: list[int] = []
+        computed: set[int] = set()
         at_hand = set(range(len(formula.terms))) - self.by_column
         if self.program.rows == "narrow":
             at_hand |= self.by_column - self.by_row

@@ -6,6 +6,7 @@ A result that several tiles add to goes through an array of partial results, whi
 
 import functools
 import math
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -118,68 +119,83 @@ def _program(formula: Formula, steps: Steps, dtypes: list[np.dtype], rows: int, 
     return Program(Formula(formula.terms, results), accesses[:inputs], accesses[inputs:], lanes, kind)
 
 
+def _arranged(
+    given: list[_Axis], dtypes: list[np.dtype], reduced: list[int], whole_rows: bool, cost: Callable[[_Axis], float]
+) -> tuple[list[_Axis], int]:
+    """The merged axes, with that of the columns last, and the place of that of the rows."""
+    single = _Axis(1, (0,) * len(dtypes))
+    if whole_rows:
+        axes, columns = _merged(given[:-1], dtypes), given[-1]
+    else:
+        axes = _merged(given, dtypes) or [single]
+        columns = axes.pop(axes.index(min(axes, key=cost)))
+    gathered, summed = _apart(columns, dtypes), [place for place in reduced if columns.strides[place]]
+    merits = [_merit_as_rows(axis, gathered, summed) for axis in axes or [single]]
+    return [*(axes or [single]), columns], merits.index(max(merits))
+
+
+def _tile_size(
+    rows: _Axis, columns: _Axis, dtypes: list[np.dtype], reduced: list[int], kind: RowKind, whole_rows: bool, lanes: int
+) -> tuple[int, int]:
+    is_summed = rows.size > 1 and any(columns.strides[place] and not rows.strides[place] for place in reduced)
+    is_transposed = any(0 < abs(rows.strides[x]) < abs(columns.strides[x]) for x in _apart(columns, dtypes))
+    most_columns = _TRANSPOSED_COLUMNS if is_transposed else _SUMMED_COLUMNS if is_summed else GROUP_ELEMENTS
+    width = columns.size if whole_rows else _block(columns.size, most_columns, 64)
+    most_rows = max(1, _TILE_ELEMENTS // max(width, lanes))
+    if is_summed and kind != "narrow":
+        most_rows = min(max(most_rows, _FEWEST_SUMMED_ROWS), _MOST_SUMMED_ROWS)
+    return _block(rows.size, most_rows), width
+
+
+def _cut(
+    axes: list[_Axis], row_axis: int, size: tuple[int, int], dtypes: list[np.dtype], reduced: list[int], read: Set[int]
+) -> tuple[np.ndarray, Steps, dict[int, Partial]]:
+    """The table of tiles, the strides within one, and the results that go through partial values."""
+    sizes, strides = np.array([axis.size for axis in axes]), np.array([axis.strides for axis in axes])
+    blocks, inner = np.ones_like(sizes), [row_axis, -1]
+    blocks[inner] = size
+    counts = -(-sizes // blocks)
+    jumps = strides * blocks[:, None]  # between tiles
+    partials = {}
+    for place in reduced:
+        folds = strides[:, place] == 0
+        if place in read or (counts[folds] > 1).any():
+            shape = tuple(np.where(folds, counts, sizes).tolist())
+            source, target = _packed(shape, dtypes[place]), Layout(dtypes[place], tuple(strides[:, place].tolist()))
+            partials[place] = Partial(shape, source, target)
+            strides[:, place] = np.where(folds, 0, source.strides)
+            jumps[:, place] = np.where(folds, 1, blocks) * source.strides
+    grid = np.indices(tuple(counts)).reshape(len(axes), -1).T
+    tiles = np.hstack([np.minimum(blocks, sizes - grid * blocks)[:, inner], grid @ jumps])
+    return np.ascontiguousarray(tiles), tuple(map(tuple, strides[inner].T.tolist())), partials
+
+
 @functools.lru_cache(maxsize=1024)
 def tiling_of(formula: Formula, shape: tuple[int, ...], layouts: tuple[Layout, ...], read: frozenset[int]) -> Tiling:
     """`layouts` describes the inputs, then the outputs. `read` numbers those outputs that overlap an input."""
     dtypes, inputs = [layout.dtype for layout in layouts], len(layouts) - len(formula.results)
     given = [_Axis(size, tuple(layout.strides[axis] for layout in layouts)) for axis, size in enumerate(shape)]
     lanes = lanes_of(np.float32 if any(term.dtype == "float32" for term in formula.terms) else np.float64)
-    vector_cost = cost_of(formula, list(range(len(formula.terms)))) + len(layouts)
+    arithmetic = cost_of(formula, list(range(len(formula.terms))))
 
     # A reduction over no axis is a store.
     repeats = [any(x.size > 1 and x.strides[place] == 0 for x in given) for place in range(inputs, len(layouts))]
     results = tuple((x, how if repeat else None) for (x, how), repeat in zip(formula.results, repeats, strict=True))
-    formula = Formula(formula.terms, results)
     reduced = [inputs + number for number, (_, how) in enumerate(results) if how]
     stored_by_row = any(given[-1].strides[x] == 0 for x in range(inputs, len(layouts)) if x not in reduced)
     whole_rows = shape[-1] > 1 and (stored_by_row or any(term.name in ROW_REDUCTIONS for term in formula.terms))
 
-    single = _Axis(1, (0,) * len(layouts))
-    if whole_rows:
-        axes, columns = _merged(given[:-1], dtypes), given[-1]
-    else:
-        axes = _merged(given, dtypes) or [single]
-        costs = [_cost_as_columns(axis, dtypes, lanes, vector_cost) for axis in axes]
-        columns = axes.pop(costs.index(min(costs)))
-    gathered, summed = _apart(columns, dtypes), [place for place in reduced if columns.strides[place]]
-    axes = axes or [single]
-    row_axis = max(range(len(axes)), key=lambda axis: _merit_as_rows(axes[axis], gathered, summed))
-    rows = axes[row_axis]
-    axes.append(columns)
+    cost = functools.partial(_cost_as_columns, dtypes=dtypes, lanes=lanes, vector_cost=arithmetic + len(layouts))
+    axes, row_axis = _arranged(given, dtypes, reduced, whole_rows, cost)
+    rows, columns = axes[row_axis], axes[-1]
+    reduces_rows = whole_rows or any(rows.strides[place] and not columns.strides[place] for place in reduced)
+    is_narrow, is_long = columns.size <= lanes and rows.size > 1, reduces_rows and columns.size > GROUP_ELEMENTS
+    kind: RowKind = "narrow" if is_narrow else "long" if is_long else "wide"
+    height, width = _tile_size(rows, columns, dtypes, reduced, kind, whole_rows, lanes)
+    tiles, steps, partials = _cut(axes, row_axis, (height, width), dtypes, reduced, read)
 
-    summed = [place for place in summed if rows.size > 1 and rows.strides[place] == 0]
-    is_transposed = any(0 < abs(rows.strides[place]) < abs(columns.strides[place]) for place in gathered)
-    most_columns = _TRANSPOSED_COLUMNS if is_transposed else _SUMMED_COLUMNS if summed else GROUP_ELEMENTS
-    blocks = [1] * len(axes)
-    blocks[-1] = columns.size if whole_rows else _block(columns.size, most_columns, 64)
-    most_rows = max(1, _TILE_ELEMENTS // max(blocks[-1], lanes))
-    is_narrow = columns.size <= lanes and rows.size > 1
-    if summed and not is_narrow:
-        most_rows = min(max(most_rows, _FEWEST_SUMMED_ROWS), _MOST_SUMMED_ROWS)
-    blocks[row_axis] = _block(rows.size, most_rows)
-
-    sizes, strides = np.array([axis.size for axis in axes]), np.array([axis.strides for axis in axes])
-    counts = -(-sizes // blocks)
-    jumps = strides * np.array(blocks)[:, None]  # between tiles
-    partials = {}
-    for place in reduced:
-        folds = strides[:, place] == 0
-        if place in read or (counts[folds] > 1).any():
-            source = _packed(partial_shape := tuple(np.where(folds, counts, sizes).tolist()), dtypes[place])
-            partials[place] = Partial(partial_shape, source, Layout(dtypes[place], tuple(strides[:, place].tolist())))
-            strides[:, place] = np.where(folds, 0, source.strides)
-            jumps[:, place] = np.where(folds, 1, blocks) * source.strides
-    grid = np.indices(tuple(counts)).reshape(len(axes), -1).T
-    tiles = np.ascontiguousarray(
-        np.hstack([np.minimum(blocks, sizes - grid * blocks)[:, [row_axis, -1]], grid @ jumps])
-    )
-
-    steps = tuple(map(tuple, strides[[row_axis, -1]].T.tolist()))
-    kind = "narrow" if is_narrow else "long" if whole_rows and columns.size > GROUP_ELEMENTS else "wide"
-    program = _program(formula, steps, dtypes, rows.size, lanes, kind)
-    group = blocks[row_axis]
-    if Stages(program).has_row_terms():
-        group = max(1, min(lanes, GROUP_ELEMENTS // (math.ceil(blocks[-1] / lanes) * lanes)))
-
-    element_cost = _cost_as_columns(columns, dtypes, lanes, vector_cost // 2 + _STREAM_COST * len(layouts))
-    return Tiling(program, steps, tiles, group, partials, int(math.prod(shape) * element_cost) if len(tiles) > 1 else 0)
+    program = _program(Formula(formula.terms, results), steps, dtypes, rows.size, lanes, kind)
+    fitting_rows = max(1, min(lanes, GROUP_ELEMENTS // (math.ceil(width / lanes) * lanes)))
+    group = fitting_rows if Stages(program).has_row_terms() else height
+    work = math.prod(shape) * cost(columns, vector_cost=arithmetic // 2 + _STREAM_COST * len(layouts))
+    return Tiling(program, steps, tiles, group, partials, int(work) if len(tiles) > 1 else 0)
