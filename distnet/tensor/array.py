@@ -3,12 +3,13 @@
 import math
 import operator
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from .errors import refusal
+from .errors import is_library, refusal
 from .graph import Node
 from .trace import Trace, current, running_trace
 
@@ -16,6 +17,24 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # by NumPy's function, or by a na
 UFUNCS: dict[str, Callable[..., Any]] = {}  # by name, or as "add.reduce"
 
 _OWN_GRADIENT = "or put this step in a layer with its own output and gradients"
+
+
+_LOG_SUM = "np.logaddexp.reduce(x, axis, keepdims=True)"
+_SCIPY_FORMULAS = {"logsumexp": _LOG_SUM, "softmax": f"np.exp(x - {_LOG_SUM})", "log_softmax": f"x - {_LOG_SUM}"}
+
+
+def _advice_for_scipy() -> str | None:
+    """SciPy's functions that are no ufuncs convert their input first, so they never reach the tables."""
+    frame, advice = sys._getframe(2), None
+    while frame.f_back and is_library(frame.f_code.co_filename):
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if module.startswith("scipy.special") and name in _SCIPY_FORMULAS:
+            advice = f"scipy.special.{name} takes only ordinary arrays; write {_SCIPY_FORMULAS[name]}"
+        elif module.startswith(("scipy.fft", "scipy.linalg")):
+            family = module.split(".")[1]
+            advice = f"scipy.{family} takes only ordinary arrays; use np.{family}, {_OWN_GRADIENT}"
+        frame = frame.f_back
+    return advice
 
 
 def implements[Function: Callable[..., Any]](*functions: Any) -> Callable[[Function], Function]:
@@ -155,7 +174,7 @@ class StandIn:
             "writing into np.zeros(...) or indexing such an array need. Use it as it is, join several with np.stack, "
             f"make arrays with np.zeros_like(x, shape=...) or np.asarray(a, like=x), {_OWN_GRADIENT}"
         )
-        return np.array(self.concrete(reason), dtype)
+        return np.array(self.concrete(_advice_for_scipy() or reason), dtype)
 
     def __bool__(self) -> bool:
         reason = f"Python cannot branch on a traced value; choose with np.where(condition, a, b), {_OWN_GRADIENT}"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .errors import refusal
 from .graph import Node
 from .primitives import add, apply, cast, divide, multiply, subtract, where
 
@@ -64,6 +65,24 @@ def _extreme(name: str, beats: Callable[[Node, Node], Node]) -> Map:
 def _special(name: str) -> Callable[..., Any]:
     """SciPy is imported only by a program that was written with it."""
     return lambda *operands: getattr(importlib.import_module("scipy.special"), name)(*operands)
+
+
+def _no_slope(*_: Node) -> Node:
+    raise refusal("distnet has no derivative by the order of this special function; wrap that in dn.stop_gradient")
+
+
+def _bessel(name: str, below: float, above: float, own: Callable[[Node], Node | float] | None = None) -> Map:
+    """Its slope is a sum of the orders below and above, and of itself where it is scaled."""
+
+    def formula(y: Node, order: Node, x: Node) -> Node:
+        neighbours = (multiply(apply(name, add(order, step), x), weight) for step, weight in ((-1, below), (1, above)))
+        return add(add(*neighbours), multiply(y, own(x))) if own else add(*neighbours)
+
+    return Map(_special(name), (_no_slope, slope(formula)))
+
+
+def _gamma_density(a: Node, x: Node) -> Node:
+    return apply("exp", subtract(chain(subtract(a, 1), apply("log", x)), add(x, apply("gammaln", a))))
 
 
 def _from_math(function: Callable[[float], float]) -> Callable[..., Any]:
@@ -139,8 +158,8 @@ MAPS: dict[str, Map] = {
     "arctan2": Map(
         np.arctan2,
         (
-            slope(lambda y, a, b: divide(b, add(_square(a), _square(b)))),
-            slope(lambda y, a, b: divide(_negated(a), add(_square(a), _square(b)))),
+            slope(lambda y, a, b: chain(b, divide(1, add(_square(a), _square(b))))),
+            slope(lambda y, a, b: chain(a, divide(-1, add(_square(a), _square(b))))),
         ),
     ),
     "sinh": Map(np.sinh, (slope(lambda y, x: apply("cosh", x)),)),
@@ -158,6 +177,25 @@ MAPS: dict[str, Map] = {
     ),
     "erfinv": Map(_special("erfinv"), (slope(lambda y, x: _bell(y, -1, _ROOT_PI / 2)),)),
     "ndtri": Map(_special("ndtri"), (slope(lambda y, x: _bell(y, -0.5, math.sqrt(2 * math.pi))),)),
+    "erfcinv": Map(_special("erfcinv"), (slope(lambda y, x: _bell(y, -1, -_ROOT_PI / 2)),)),
+    "erfcx": Map(_special("erfcx"), (slope(lambda y, x: subtract(multiply(add(x, x), y), 2 / _ROOT_PI)),)),
+    "dawsn": Map(_special("dawsn"), (slope(lambda y, x: subtract(1, multiply(add(x, x), y))),)),
+    "log_ndtr": Map(
+        _special("log_ndtr"),
+        (slope(lambda y, x: divide(math.sqrt(2) / _ROOT_PI, apply("erfcx", multiply(x, -math.sqrt(0.5))))),),
+    ),
+    "expi": Map(_special("expi"), (slope(lambda y, x: divide(apply("exp", x), x)),)),
+    "exp1": Map(_special("exp1"), (slope(lambda y, x: divide(apply("exp", _negated(x)), _negated(x))),)),
+    "jv": _bessel("jv", 0.5, -0.5),
+    "yv": _bessel("yv", 0.5, -0.5),
+    "iv": _bessel("iv", 0.5, 0.5),
+    "kv": _bessel("kv", -0.5, -0.5),
+    "ive": _bessel("ive", 0.5, 0.5, lambda x: _negated(apply("sign", x))),
+    "kve": _bessel("kve", -0.5, -0.5, lambda x: 1),
+    "gamma": Map(_special("gamma"), (slope(lambda y, x: multiply(y, apply("psi", x))),)),
+    "gammasgn": Map(_special("gammasgn")),
+    "gammainc": Map(_special("gammainc"), (_no_slope, slope(lambda y, a, x: _gamma_density(a, x)))),
+    "gammaincc": Map(_special("gammaincc"), (_no_slope, slope(lambda y, a, x: _negated(_gamma_density(a, x))))),
     "gammaln": Map(_special("gammaln"), (slope(lambda y, x: apply("psi", x)),)),
     "psi": Map(_special("psi"), (slope(lambda y, x: apply("polygamma", 1, x)),)),
     "polygamma": Map(_polygamma, (None, slope(lambda y, order, x: apply("polygamma", add(order, 1), x)))),

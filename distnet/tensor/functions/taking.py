@@ -85,12 +85,12 @@ def fill_diagonal(a: Any, val: Any) -> None:
         raise ValueError(f"an array of shape {a.shape} has no diagonal to fill")
     places = np.arange(min(a.shape))
     if a.ndim == 2 and not np.ndim(val):
-        writable(a)[_offsets(*a.shape) == ZERO] = val
+        writable(a)[offsets(*a.shape) == ZERO] = val
     else:
         writable(a)[(places,) * a.ndim] = np.resize(given(val), len(places))
 
 
-def _offsets(rows: int, columns: int) -> Any:
+def offsets(rows: int, columns: int) -> Any:
     """Each element's distance above the diagonal."""
     return Array(p.subtract(p.iota(columns, 1, 2), p.iota(rows, 0, 2)))
 
@@ -115,7 +115,7 @@ def diag(v: Any, k: int = 0) -> Any:
     if v.ndim == 2:
         return diagonal(v, k)
     size = len(v) + abs(k)
-    return _kept(np.pad(v, (max(k, 0), max(-k, 0))), _offsets(size, size) == own(int(k)))
+    return _kept(np.pad(v, (max(k, 0), max(-k, 0))), offsets(size, size) == own(int(k)))
 
 
 @partwise
@@ -124,7 +124,7 @@ def _kept(a: Array, mask: Array) -> Array:
 
 
 def _triangle(keeps: np.ufunc) -> Callable[..., Any]:
-    return lambda m, k=0: _kept(m, keeps(_offsets(*(m.shape * 2)[-2:]), k))
+    return lambda m, k=0: _kept(m, keeps(offsets(*(m.shape * 2)[-2:]), k))
 
 
 def _of_values(function: Callable[..., Any]) -> Callable[..., Any]:

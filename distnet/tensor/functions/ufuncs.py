@@ -75,7 +75,7 @@ def root(squares: Any) -> Any:
     return np.where(squares == ZERO, ZERO, np.sqrt(squares))
 
 
-def _alike(*values: Any) -> list[Any]:
+def alike(*values: Any) -> list[Any]:
     return [Array(node) for node in nodes_of(*values, as_float=True)]
 
 
@@ -85,7 +85,7 @@ def constant(x: Any) -> Any:
 
 
 def _hypot(a: Any, b: Any) -> Any:
-    a, b = _alike(a, b)
+    a, b = alike(a, b)
     larger = constant(np.maximum(abs(a), abs(b)))  # so that no square overflows
     scale = np.where((larger > ZERO) & (larger < INFINITY), larger, ONE)
     return np.where(np.isinf(a) | np.isinf(b), INFINITY, scale * root(np.square(a / scale) + np.square(b / scale)))
@@ -95,7 +95,7 @@ def _logaddexp(a: Any, b: Any) -> Any:
     for x, other in ((a, b), (b, a)):
         if _is_number(other) and other == 0:
             return mapped("softplus", x)
-    a, b = _alike(a, b)
+    a, b = alike(a, b)
     larger, smaller = np.where(a > b, a, b), np.where(a > b, b, a)
     return larger + mapped("softplus", np.where(np.isinf(a) & (a == b), ZERO, smaller - larger))
 
@@ -106,7 +106,7 @@ def _skipping_nan(extreme: np.ufunc, a: Any, b: Any) -> Any:
 
 
 def _heaviside(x: Any, at_zero: Any) -> Any:
-    x, at_zero = _alike(x, at_zero)
+    x, at_zero = alike(x, at_zero)
     return np.where(x == ZERO, at_zero, (np.sign(x) + ONE) * HALF)
 
 
