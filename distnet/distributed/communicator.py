@@ -210,8 +210,8 @@ class Communicator:
         """Run `work` on rank 0 alone. Every rank gets its result, or raises its error."""
         result, error = _attempt(lambda: self.run_alone(work, patiently)) if self.rank == 0 else (None, None)
         with self.waiting_patiently(patiently):
-            is_reported = error is not None and self.size > 1
-            result, report = self.share((result, Report(error, self.rank) if is_reported else None))
+            own = Report(error, self.rank) if error is not None and self.size > 1 else None
+            result, report = self.share((result, own))
         if error is not None or report:
             raise on_every_rank(report.rebuilt() if error is None else error)
         return result
