@@ -124,7 +124,8 @@ class StandIn:
 
     def __array_function__(self, function: Any, _types: Any, arguments: Any, settings: dict[str, Any]) -> Any:
         name = f"{function.__module__}.{function.__name__}"
-        return _dispatch(FUNCTIONS, function, name, arguments, dict(settings))
+        settings = {key: value for key, value in settings.items() if key != "device" or value not in (None, "cpu")}
+        return _dispatch(FUNCTIONS, function, name, arguments, settings)
 
     def __getitem__(self, index: Any) -> Any:
         return FUNCTIONS[operator.getitem](self, index)
@@ -243,14 +244,14 @@ class View(NamedTuple):
 class Array(StandIn):
     """Real numbers. Nodes never change, so writing in place gives the array, and all its views, a new node."""
 
-    __slots__ = ("_changes", "_node", "_seen_changes", "read_only", "trace", "viewed")
+    __slots__ = ("_changes", "_node", "_seen_changes", "_trace", "read_only", "viewed")
 
     def __init__(self, node: Node, viewed: View | None = None, read_only: str | None = None) -> None:
         self._node, self.viewed = node, viewed
-        self.trace: Trace = running_trace("a traced array")
+        self._trace: Trace = running_trace("a traced array")
         self.read_only: str | None = read_only or (viewed.base.read_only if viewed else None)  # the reason
         # Shared by all views of an array: how often it has changed, and within how many scans it was made.
-        self._changes: list[int] = viewed.base._changes if viewed else [0, len(self.trace.scan_states)]
+        self._changes: list[int] = viewed.base._changes if viewed else [0, len(self._trace.scan_states)]
         self._seen_changes = self._changes[0]
 
     is_scalar = property(lambda self: not self._node.shape and not self.viewed)
@@ -259,7 +260,7 @@ class Array(StandIn):
 
     @property
     def node(self) -> Node:
-        if self.trace is not current.trace:
+        if self._trace is not current.trace:
             raise refusal(
                 "this traced value was kept from an earlier call; keep state in the layer's buffers, "
                 "and return what is needed outside"
@@ -272,7 +273,7 @@ class Array(StandIn):
         """Change in place to a value of the same shape and type."""
         if self.read_only:
             raise refusal(self.read_only)
-        if len(self.trace.scan_states) > self._changes[1]:
+        if len(self._trace.scan_states) > self._changes[1]:
             raise refusal("the step of dn.scan cannot change an array from outside in place; make it part of the state")
         array = self
         while array.viewed:
@@ -293,8 +294,8 @@ class Array(StandIn):
         return real
 
     def concrete(self, reason: str) -> np.ndarray:
-        if self.trace.is_eager:
-            return self.trace.value(self.node)
+        if self._trace.is_eager:
+            return self._trace.value(self.node)
         error = refusal(reason)
-        self.trace.refused = error
+        self._trace.refused = error
         raise error

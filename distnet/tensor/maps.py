@@ -116,11 +116,15 @@ def _uniform(row_key: np.ndarray, column: np.ndarray) -> np.ndarray:
 _ROOT_PI = math.sqrt(math.pi)
 _WHOLE = ("floor", "ceil", "trunc", "sign", "floor_divide", "less", "less_equal", "equal", "not_equal")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")
+_OF_INTEGERS = ("gcd", "lcm", "bitwise_count")
 
 MAPS: dict[str, Map] = {
-    **{name: Map(getattr(np, name), (), True) for name in (*_WHOLE, *_BITWISE)},
+    **{name: Map(getattr(np, name), (), True) for name in (*_WHOLE, *_BITWISE, *_OF_INTEGERS)},
     "rint": Map(np.rint),
     "signbit": Map(np.signbit),
+    "spacing": Map(np.spacing),
+    "nextafter": Map(np.nextafter, (_same, None)),
+    "binary_exponent": Map(lambda x: np.frexp(x)[1]),
     "add": Map(np.add, (_same, _same), True),
     "subtract": Map(np.subtract, (_same, _negated), True),
     "negative": Map(np.negative, (_negated,), True),

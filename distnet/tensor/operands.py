@@ -154,6 +154,12 @@ def unshared(a: Array) -> Array:
     return Array(a.node)
 
 
+def model_type(dtype: Any) -> np.dtype:
+    """The type of a new array for which none is named: a constant has the model's."""
+    model = running_trace("a traced array").dtype
+    return {"f": model, "c": np.result_type(model, np.complex64)}.get(np.dtype(dtype).kind, np.dtype(dtype))
+
+
 def traced_type(dtype: Any) -> np.dtype:
     """The type that stands for one that the user names."""
     dtype = np.dtype(dtype)

@@ -141,8 +141,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         x, xp, fp = x % period, (xp % period)[order], (fp if isinstance(order, np.ndarray) else traced(fp))[order]
         xp, fp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np.concatenate([fp[-1:], fp, fp[:1]])
     last = own(len(xp) - 1)
-    above = np.minimum(np.maximum(np.searchsorted(xp, x, "right"), ONE), last)
-    (x0, x1), (f0, f1) = ((np.take(each, above - ONE), np.take(each, above)) for each in (xp, fp))
+    above = np.minimum(np.maximum(np.searchsorted(xp, traced(x), "right"), ONE), last)
+    (x0, x1), (f0, f1) = ((each[above - ONE], each[above]) for each in map(traced, (xp, fp)))
     inner = np.where(x0 == x1, f1, f0 + (f1 - f0) * ((x - x0) / np.where(x0 == x1, ONE, x1 - x0)))
     inner = np.where(x > xp[-1], fp[-1] if right is None else right, inner)
     return floating(np.where(x < xp[0], fp[0] if left is None else left, inner))
@@ -156,6 +156,13 @@ def polyval(p: Any, x: Any) -> Any:
     for coefficient in others:
         value = value * x + coefficient
     return value
+
+
+@implements(np.polyder)
+def polyder(p: Any, m: int = 1) -> Any:
+    if m < 0:
+        raise ValueError("Order of derivative must be positive (see polyint)")
+    return polyder(p[:-1] * np.arange(len(p) - 1, 0, -1), m - 1) if m else p
 
 
 @implements(np.vander)

@@ -17,6 +17,7 @@ from ..operands import (
     given,
     holds_stand_in,
     is_complex,
+    model_type,
     node_of,
     own,
     parts,
@@ -24,7 +25,6 @@ from ..operands import (
     traced_type,
     unshared,
 )
-from ..trace import running_trace
 from .views import hollow
 
 
@@ -45,17 +45,11 @@ def fitted(value: Any, shape: tuple[int, ...], dtype: np.dtype) -> Node:
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
     if dtype is None:
         fill_value = given(fill_value)
-        dtype = fill_value.dtype if isinstance(fill_value, StandIn) else _model_type(np.result_type(fill_value))
+        dtype = fill_value.dtype if isinstance(fill_value, StandIn) else model_type(np.result_type(fill_value))
     shape = np.broadcast_shapes(tuple(map(operator.index, shape)) if np.iterable(shape) else operator.index(shape))
     if np.dtype(dtype).kind == "c":
         return Complex(*(full(shape, part, np.finfo(dtype).dtype) for part in parts(fill_value)))
     return Array(fitted(fill_value, shape, traced_type(dtype)))
-
-
-def _model_type(dtype: Any) -> np.dtype:
-    """The type of a new array for which none is named: a constant has the model's."""
-    model = running_trace("a traced array").dtype
-    return {"f": model, "c": np.result_type(model, np.complex64)}.get(np.dtype(dtype).kind, np.dtype(dtype))
 
 
 @implements(np.full_like)
@@ -66,7 +60,7 @@ def full_like(
 
 
 def _filled(number: Any) -> Callable[..., Any]:
-    return lambda shape, dtype=None, order="C": full(shape, number, _model_type(float) if dtype is None else dtype)
+    return lambda shape, dtype=None, order="C": full(shape, number, model_type(float) if dtype is None else dtype)
 
 
 def _filled_like(number: Any) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..array import implements
 from ..operands import given, traced
+from .taking import writable_diagonal
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
@@ -50,7 +51,8 @@ def _without_repeats(term: _Term) -> _Term:
     array, letters = term
     for letter in dict.fromkeys(letters):
         while letters.count(letter) > 1:
-            array = np.diagonal(array, 0, first := letters.index(letter), letters.index(letter, first + 1))
+            diagonal: Any = np.diagonal if isinstance(array, np.ndarray) else writable_diagonal
+            array = diagonal(array, 0, first := letters.index(letter), letters.index(letter, first + 1))
             letters = letters.replace(letter, "", 2) + letter
     return _Term(array, letters)
 

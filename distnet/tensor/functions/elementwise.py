@@ -1,6 +1,5 @@
 """Functions of each element that are no ufuncs: choosing, clipping, rounding, comparing and converting."""
 
-import functools
 import math
 from typing import Any
 
@@ -14,10 +13,13 @@ from ..operands import (
     INFINITY,
     ONE,
     ZERO,
+    common_type,
     complex_of,
     floating,
     given,
+    holds_stand_in,
     is_complex,
+    model_type,
     node_of,
     nodes_of,
     own,
@@ -37,7 +39,11 @@ def where(condition: Any, *choices: Any) -> Any:
         raise ValueError("either both or neither of x and y should be given")
     if is_complex(choices):
         return complex_of(*(where(condition, *pair) for pair in zip(*map(parts, choices), strict=True)))
-    return Array(p.where(node_of(condition, BOOL), *nodes_of(*choices)))
+    if holds_stand_in(choices := tuple(map(given, choices))):
+        nodes = nodes_of(*choices)
+    else:
+        nodes = [node_of(choice, model_type(common_type(choices))) for choice in choices]
+    return Array(p.where(node_of(condition, BOOL), *nodes))
 
 
 @implements(np.select)
@@ -61,10 +67,11 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *arguments: Any, **settings:
 
 @implements(np.choose)
 def choose(a: Any, choices: Any, *, mode: str = "raise") -> Any:
-    a, *options = np.broadcast_arrays(traced(a), *choices)
+    a, *options = np.broadcast_arrays(traced(a).astype(int, casting="safe"), *choices)
     last = own(len(options) - 1)
     a = {"raise": a, "wrap": a % own(len(options)), "clip": np.clip(a, ZERO, last)}[mode]
-    return np.take_along_axis(np.stack(options, -1), np.where(a < ZERO, a - last - ONE, a)[..., None], -1)[..., 0]
+    a = Array(p.checked(a.node, ((a < ZERO) | (a > last)).node, ValueError, "invalid entry {} in choice array"))
+    return np.take_along_axis(np.stack(options, -1), a[..., None], -1)[..., 0]
 
 
 @implements(np.clip)
@@ -165,6 +172,6 @@ FUNCTIONS.update(
         np.fix: np.trunc,
         np.allclose: lambda *arguments, **settings: isclose(*arguments, **settings).all(),
         np.array_equiv: lambda a1, a2: np.all(traced(a1) == a2),
-        "ndarray.conj": functools.partial(np.conjugate),
+        **dict.fromkeys(("ndarray.conj", "ndarray.conjugate"), lambda a: np.conjugate(a) if is_complex(a) else a),
     }
 )

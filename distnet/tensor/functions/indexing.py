@@ -43,6 +43,11 @@ def _is_mask(entry: Any) -> bool:
     return _is_array(entry) and entry.dtype == BOOL
 
 
+def _is_number(entry: Any) -> bool:
+    """A traced integer, which makes a view as any other does."""
+    return isinstance(entry, Array) and entry.is_scalar and entry.dtype != BOOL
+
+
 def _axes_taken(entry: Any) -> int:
     return 0 if entry is None or entry is ... else entry.ndim if _is_mask(entry) else 1
 
@@ -123,18 +128,22 @@ def getitem(a: Array, index: Any) -> Array:
     entries = _entries(index, a.ndim)
     if any(map(_is_array, entries)):
         split = _split(a, entries)
-        return Array(_places(split).read(split.view.node))
+        places = _places(split)
+        if not places.shape or not all(_is_number(each) for each in split.arrays.values()):
+            return Array(places.read(split.view.node))
+        first = tuple(0 if axis in split.arrays else _ALL for axis in range(split.view.ndim))
+        return viewed(split.view, places.read, places.written, lambda x: x[first])
     view = _sliced(a, entries)
     return view if view.shape or ... in entries else Array(view.node)
 
 
 def _write_by_mask(split: _Split, value: Any) -> bool:
     """Where all that one mask chooses gets the same value, the number of its places does not matter."""
-    (view, arrays, are_adjacent), (axis, mask) = split, next(iter(split.arrays.items()))
-    if len(arrays) > 1 or not _is_mask(mask) or not mask.ndim or not mask.size:
+    (view, arrays, _), (axis, mask) = split, next(iter(split.arrays.items()))
+    if len(arrays) > 1 or not _is_mask(mask) or not mask.ndim or mask.shape != view.shape[axis : axis + mask.ndim]:
         return False
     after = view.shape[axis + mask.ndim :]
-    if any(size != 1 for size in np.shape(value)[::-1][len(after) * (are_adjacent or not axis) :]):
+    if any(size != 1 for size in np.shape(value)[::-1][len(after) :]):
         return False
     chosen = Array(fitted(value, after if np.size(value) != 1 else (), view.dtype))
     view.assign(np.where(mask.reshape(mask.shape + (1,) * len(after)), chosen, view).node)

@@ -89,7 +89,7 @@ class Places:
         """Zeros, with `values` added at the places."""
         return self._as_whole(p.scatter_add(self._as_values(values), self._for_groups(self._indices), self._source[1]))
 
-    def written(self, whole: Node, values: Node, are_equal: bool) -> Node:
+    def written(self, whole: Node, values: Node, are_equal: bool = False) -> Node:
         """`whole`, with `values` at the places. Where a place is named twice, the last value stays."""
         if not values.size:
             return whole

@@ -59,7 +59,7 @@ def lexsort(keys: Any, axis: int = -1) -> Any:
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     if side not in ("left", "right") or np.ndim(a) != 1:
         raise ValueError(f"np.searchsorted takes a vector and the side 'left' or 'right', not {np.shape(a)}, {side!r}")
-    a, v = map(Array, nodes_of(a if sorter is None else np.take(a, sorter), v))
+    a, v = map(Array, nodes_of(a if sorter is None else as_array(a)[sorter], v))
     count, size = np.zeros_like(v, INT), own(len(a))
     for level in reversed(range(size.bit_length())):  # a binary search
         tried = count + own(1 << level)
@@ -116,7 +116,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     else:
         low, high = (a.min(), a.max()) if range is None else range
         margin = (low == high) * 0.5
-        edges = np.linspace(low - margin, high + margin, bins + 1)
+        edges = np.linspace(low - margin, high + margin, bins + 1, dtype=a.dtype)
     places = np.where(a == edges[-1], own(len(edges) - 1), searchsorted(edges, a, "right"))
     counts = _counted(places, weights, len(edges) + 1)[1:-1]
     return counts / np.diff(edges) / counts.sum() if density else counts, edges

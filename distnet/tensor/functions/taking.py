@@ -10,11 +10,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from .. import primitives as p
 from ..array import FUNCTIONS, Array, StandIn, implements, writable
 from ..errors import refusal
-from ..graph import Node
 from ..operands import ZERO, given, own, partwise, traced
 from .indexing import DEPENDS_ON_DATA
 from .joining import on_axis
-from .views import hollow, read_only_view
+from .views import hollow, read_only_view, viewed
 
 
 def _in_mode(indices: Any, size: int, mode: str) -> Any:
@@ -95,17 +94,24 @@ def offsets(rows: int, columns: int) -> Any:
     return Array(p.subtract(p.iota(columns, 1, 2), p.iota(rows, 0, 2)))
 
 
+@partwise
+def writable_diagonal(a: Array, offset: int, axis1: int, axis2: int) -> Array:
+    shape, columns = hollow(a).diagonal(offset, axis1, axis2).shape, a.shape[axis2]
+    moved: Any = np.moveaxis(a, (axis1, axis2), (-2, -1))  # type: ignore[call-overload]
+    flat, start = (*shape[:-1], a.shape[axis1] * columns), offset if offset >= 0 else -offset * columns
+    ranges = p.along(len(shape) - 1, range(flat[-1])[start :: columns + 1][: shape[-1]] or range(0), len(shape))
+    return viewed(
+        moved,
+        lambda base: p.select(p.reshape(base, flat), ranges),
+        lambda base, part: p.reshape(p.replace(p.reshape(base, flat), part, ranges), base.shape),
+        lambda x: x.diagonal(offset, -2, -1),
+    )
+
+
 @implements(np.diagonal)
 @partwise
 def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    shape, columns = hollow(a).diagonal(offset, axis1, axis2).shape, a.shape[axis2]
-    start, step = offset if offset >= 0 else -offset * columns, columns + 1
-
-    def read(node: Node) -> Node:
-        flat = np.moveaxis(Array(node), (axis1, axis2), (-2, -1)).reshape(*shape[:-1], a.shape[axis1] * columns)  # type: ignore[call-overload]
-        return flat[..., start : start + step * shape[-1] : step].node
-
-    return read_only_view(a, "np.diagonal", read, lambda x: x.diagonal(offset, axis1, axis2))
+    return read_only_view(writable_diagonal(a, offset, axis1, axis2), "np.diagonal", lambda x: x, lambda x: x)
 
 
 @implements(np.diag)
@@ -147,6 +153,29 @@ def unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
     is_wrong = (indices < ZERO) | (indices >= own(math.prod(shape)))
     indices = Array(p.checked(indices.node, is_wrong.node, ValueError, f"index {{}} is out of bounds for {shape}"))
     return tuple(indices // own(math.prod(shape[axis + 1 :])) % own(size) for axis, size in enumerate(shape))
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise") -> Any:
+    flat = ZERO
+    for index, size in zip(multi_index, map(int, dims), strict=True):
+        index = traced(_in_mode(index, size, mode))
+        is_wrong = (index < ZERO) | (index >= own(size))
+        flat = flat * own(size) + Array(p.checked(index.node, is_wrong.node, ValueError, "invalid coordinate {}"))
+    return flat
+
+
+@implements(np.ix_)
+def ix_(*args: Any) -> tuple[Any, ...]:
+    vectors = [np.flatnonzero(each) if each.dtype == bool else each for each in map(given, args)]
+    if any(each.ndim != 1 for each in vectors):
+        raise ValueError("Cross index must be 1 dimensional")
+    return np.meshgrid(*vectors, copy=False, sparse=True, indexing="ij")
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(*_: Any, **__: Any) -> Any:
+    raise refusal("np.apply_along_axis is a Python loop over the rows; write the function on whole arrays, with axis=")
 
 
 def _unique(ar: Any, *arguments: Any, **settings: Any) -> Any:

@@ -110,6 +110,18 @@ def _heaviside(x: Any, at_zero: Any) -> Any:
     return np.where(x == ZERO, at_zero, (np.sign(x) + ONE) * HALF)
 
 
+def _frexp(x: Any) -> Any:
+    exponent = mapped("binary_exponent", x)
+    return _ldexp(x, -exponent), exponent.astype(INT)
+
+
+def _ldexp(x: Any, n: Any) -> Any:
+    """In two steps, since the power alone may overflow."""
+    x, n = alike(x, n)
+    half = np.floor(n * HALF)
+    return x * TWO**half * TWO ** (n - half)
+
+
 def _scaled(factor: float) -> Any:
     return lambda x: floating(x) * own(factor)
 
@@ -140,7 +152,8 @@ UFUNCS.update(
     heaviside=_heaviside,
     hypot=_hypot,
     exp2=lambda x: mapped("power", TWO, floating(x)),
-    ldexp=lambda x, n: floating(x) * mapped("power", own(2.0), n),
+    ldexp=_ldexp,
+    frexp=_frexp,
     log2=lambda x: np.log(x) / _LOG_2,
     log10=lambda x: np.log(x) / own(math.log(10)),
     logaddexp=_logaddexp,
