@@ -9,7 +9,7 @@ from support.numpy_tracing import score, traced
 from support.programs import Program, flattened, random_program
 
 from distnet.tensor.errors import TraceError
-from distnet.tensor.graph import ordered
+from distnet.tensor.graph import ordered, signature
 from distnet.tensor.transforms import derivative
 
 every_case = pytest.mark.parametrize("program", CASES, ids=lambda program: program.source[:60])
@@ -85,6 +85,20 @@ def test_a_float32_model_stays_float32(program):
     ):
         assert expected.dtype != np.float32 or found.dtype == np.float32, place
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4, err_msg=str(place))
+
+
+def test_constants_alone_take_the_models_type():
+    def function(x):
+        return np.where(x > 0, 1.0, -1.0), np.stack([x[0, 0], 0.5]), np.zeros(2, like=x), np.full(2, 0.5, like=x)
+
+    results = traced(function, {"x": np.ones((2, 2), np.float32)}, np.float32)()
+    assert [result.dtype for result in results] == [np.float32] * 4
+
+
+@pytest.mark.parametrize("source", ["x * NUMBER", "np.clip(x, -1, NUMBER)", "u**NUMBER", "np.quantile(x, NUMBER)"])
+def test_a_changed_number_leaves_the_graph_as_it_is(source):
+    first, second = (Program(source.replace("NUMBER", number)) for number in ("0.25", "0.75"))
+    assert signature(traced(first, first.inputs()).nodes) == signature(traced(second, second.inputs()).nodes)
 
 
 @pytest.mark.parametrize("seed", range(100))

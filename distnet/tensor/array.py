@@ -3,38 +3,20 @@
 import math
 import operator
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from .errors import is_library, refusal
+from .advice import OWN_GRADIENT, advice_for_scipy
+from .errors import refusal
 from .graph import Node
 from .trace import Trace, current, running_trace
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # by NumPy's function, or by a name for what is only a method
 UFUNCS: dict[str, Callable[..., Any]] = {}  # by name, or as "add.reduce"
 
-_OWN_GRADIENT = "or put this step in a layer with its own output and gradients"
-
-
-_LOG_SUM = "np.logaddexp.reduce(x, axis, keepdims=True)"
-_SCIPY_FORMULAS = {"logsumexp": _LOG_SUM, "softmax": f"np.exp(x - {_LOG_SUM})", "log_softmax": f"x - {_LOG_SUM}"}
-
-
-def _advice_for_scipy() -> str | None:
-    """SciPy's functions that are no ufuncs convert their input first, so they never reach the tables."""
-    frame, advice = sys._getframe(2), None
-    while frame.f_back and is_library(frame.f_code.co_filename):
-        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if module.startswith("scipy.special") and name in _SCIPY_FORMULAS:
-            advice = f"scipy.special.{name} takes only ordinary arrays; write {_SCIPY_FORMULAS[name]}"
-        elif module.startswith(("scipy.fft", "scipy.linalg")):
-            family = module.split(".")[1]
-            advice = f"scipy.{family} takes only ordinary arrays; use np.{family}, {_OWN_GRADIENT}"
-        frame = frame.f_back
-    return advice
+_Untyped: Any = object  # a type checker cannot see the operators, or that NumPy takes a stand-in
 
 
 def implements[Function: Callable[..., Any]](*functions: Any) -> Callable[[Function], Function]:
@@ -46,7 +28,7 @@ def implements[Function: Callable[..., Any]](*functions: Any) -> Callable[[Funct
 
 
 def not_covered(name: str) -> NoReturn:
-    raise refusal(f"distnet cannot trace {name}; write it with other NumPy functions, {_OWN_GRADIENT}")
+    raise refusal(f"distnet cannot trace {name}; write it with other NumPy functions, {OWN_GRADIENT}")
 
 
 def _dispatch(table: dict[Any, Callable[..., Any]], key: Any, name: str, arguments: Any, settings: Any) -> Any:
@@ -107,7 +89,7 @@ def _method(name: str) -> Callable[..., Any]:
     return call
 
 
-class StandIn:
+class StandIn(_Untyped):
     """NumPy's protocols, operators and methods, for real and for complex values."""
 
     __slots__ = ()
@@ -173,18 +155,18 @@ class StandIn:
         reason = (
             "a traced value cannot become an ordinary array, as np.array, np.asarray, np.ma, other libraries and "
             "writing into np.zeros(...) or indexing such an array need. Use it as it is, join several with np.stack, "
-            f"make arrays with np.zeros_like(x, shape=...) or np.asarray(a, like=x), {_OWN_GRADIENT}"
+            f"make arrays with np.zeros_like(x, shape=...) or np.asarray(a, like=x), {OWN_GRADIENT}"
         )
-        return np.array(self.concrete(_advice_for_scipy() or reason), dtype)
+        return np.array(self.concrete(advice_for_scipy() or reason), dtype)
 
     def __bool__(self) -> bool:
-        reason = f"Python cannot branch on a traced value; choose with np.where(condition, a, b), {_OWN_GRADIENT}"
+        reason = f"Python cannot branch on a traced value; choose with np.where(condition, a, b), {OWN_GRADIENT}"
         return bool(self.concrete(reason))
 
     def _as_python(self) -> np.ndarray:
         return self.concrete(
             "a traced value has no Python number yet; keep it an array, with NumPy's functions in place of math's "
-            f"and np.where in place of a branch, {_OWN_GRADIENT}"
+            f"and np.where in place of a branch, {OWN_GRADIENT}"
         )
 
     def __float__(self) -> float:

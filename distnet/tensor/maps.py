@@ -12,7 +12,7 @@ import numpy as np
 
 from .errors import refusal
 from .graph import Node
-from .primitives import add, apply, cast, divide, multiply, subtract, where
+from .primitives import add, apply, cast, divide, literal, multiply, subtract, where
 
 type Rule = Callable[..., Node]  # (the result's gradient, the result, *operands) -> one operand's gradient
 
@@ -79,6 +79,16 @@ def _bessel(name: str, below: float, above: float, own: Callable[[Node], Node | 
         return add(add(*neighbours), multiply(y, own(x))) if own else add(*neighbours)
 
     return Map(_special(name), (_no_slope, slope(formula)))
+
+
+def _of_one_order(name: str) -> Map:
+    """Such as "i1e", whose slope is that of "ive" of order 1."""
+    general, order = f"{name[0]}v{name[2:]}", int(name[1])
+
+    def rule(gradient: Node, y: Node, x: Node) -> Node:
+        return MAPS[general].rules[1](gradient, y, literal(order, x.dtype), x)  # type: ignore[misc]
+
+    return Map(_special(name), (rule,))
 
 
 def _gamma_density(a: Node, x: Node) -> Node:
@@ -196,6 +206,8 @@ MAPS: dict[str, Map] = {
     "kv": _bessel("kv", -0.5, -0.5),
     "ive": _bessel("ive", 0.5, 0.5, lambda x: _negated(apply("sign", x))),
     "kve": _bessel("kve", -0.5, -0.5, lambda x: 1),
+    **{name: _of_one_order(name) for name in ("j0", "j1", "y0", "y1", "i0", "i1", "k0", "k1")},
+    **{name: _of_one_order(name) for name in ("i0e", "i1e", "k0e", "k1e")},
     "gamma": Map(_special("gamma"), (slope(lambda y, x: multiply(y, apply("psi", x))),)),
     "gammasgn": Map(_special("gammasgn")),
     "gammainc": Map(_special("gammainc"), (_no_slope, slope(lambda y, a, x: _gamma_density(a, x)))),

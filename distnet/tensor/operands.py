@@ -125,6 +125,11 @@ def node_of(value: Any, dtype: np.dtype | None = None) -> Node:
 
 def nodes_of(*values: Any, as_float: bool = False, widest: bool = False) -> list[Node]:
     """The values as nodes of one type."""
+    first = values[0]
+    if type(first) is Array and first.dtype.kind == "f":  # the common case, and the same as below
+        nodes = [value.node for value in values if type(value) is Array and value.dtype == first.dtype]
+        if len(nodes) == len(values):
+            return nodes
     operands = [operand(value) for value in values]
     dtype = common_type(operands, as_float, widest)
     return [node_of(value, dtype) for value in operands]

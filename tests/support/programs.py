@@ -141,7 +141,7 @@ class _Writer:
     def update(self, a, b):
         target = self.index(a, self.random.random() < 0.4)
         value = self.pick("0.37", b, self.index(b, False), self.index(a, False), f"np.flip({target})", f"{b}.sum()")
-        added = f"np.add.at({a}, np.s_{target.removeprefix(a)}, 1 * {value})"
+        added = f"np.add.at({a}, np.s_{target.removeprefix(a)}, np.full_like({target}, {value}))"
         others = (added, f"{a}[{a} > 0.311] = 0.2", f"np.sin({b}, out={a})", f"{a} += {value}")
         return self.pick(*[self.pick(*_UPDATES).format(target, value)] * 6, *others)
 

@@ -188,7 +188,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     a, v = sorted((np.atleast_1d(given(x)) for x in (a, v)), key=len, reverse=True)
     if a.ndim != 1 or v.ndim != 1 or not len(v):
         raise ValueError(f"np.convolve takes two vectors that are not empty, not shapes {a.shape} and {v.shape}")
-    margins = {"full": len(v) - 1, "same": (len(v) // 2, (len(v) - 1) // 2), "valid": 0}
+    margins: dict[str, Any] = {"full": len(v) - 1, "same": (len(v) // 2, (len(v) - 1) // 2), "valid": 0}
     if mode not in margins:
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
     return sliding_window_view(np.pad(a, margins[mode]), len(v)) @ v[::-1]

@@ -8,9 +8,7 @@ import numpy as np
 
 from ..array import UFUNCS
 from ..operands import HALF, ONE, TWO, ZERO, complex_of, given, is_complex, parts, traced
-from . import products, ufuncs
-
-__all__ = ["products", "ufuncs"]  # whose real forms are extended here
+from . import products, ufuncs  # noqa: F401  (their real forms must be in the table first)
 
 
 def _additive(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -63,9 +61,10 @@ def _sqrt(z: Any) -> Any:
 
 def _power(base: Any, exponent: Any) -> Any:
     base = base if is_complex(base := traced(base)) else complex_of(base, ZERO)
-    if not isinstance(exponent, int | float | np.integer) or exponent % 1 or abs(exponent) >= 100:
+    is_number = isinstance(exponent, int | float | np.integer)
+    if not is_number or exponent % 1 or abs(exponent) >= 100:
         return np.where(base == ZERO, given(exponent) == ZERO, np.exp(given(exponent) * np.log(base)))
-    if exponent <= 1:
+    if (exponent := int(exponent)) <= 1:
         return base.copy() if exponent == 1 else ONE / _power(base, -exponent) if exponent else np.ones_like(base)
     half = _power(base * base, exponent // 2)
     return half * base if exponent % 2 else half

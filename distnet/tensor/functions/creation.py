@@ -127,17 +127,16 @@ def _on_hollow(function: Callable[..., Any]) -> Callable[..., Any]:
 _OF_SHAPES = (np.size, np.result_type, np.can_cast, np.common_type, np.einsum_path)
 _OF_SHAPES += (np.tril_indices_from, np.triu_indices_from, np.diag_indices_from)  # type: ignore[assignment]
 
-FUNCTIONS.update(
-    {
-        **dict.fromkeys((np.zeros, np.empty), _filled(ZERO)),
-        **dict.fromkeys((np.zeros_like, np.empty_like), _filled_like(ZERO)),
-        np.ones: _filled(ONE),
-        np.ones_like: _filled_like(ONE),
-        **{function: _constant(function) for function in (np.arange, np.eye, np.identity, np.tri)},
-        **{function: _on_hollow(function) for function in _OF_SHAPES},
-        np.iscomplexobj: is_complex,
-        np.isrealobj: lambda x: not is_complex(x),
-        np.array_repr: repr,
-        np.array_str: str,
-    }
-)
+_TABLE: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((np.zeros, np.empty), _filled(ZERO)),
+    **dict.fromkeys((np.zeros_like, np.empty_like), _filled_like(ZERO)),
+    np.ones: _filled(ONE),
+    np.ones_like: _filled_like(ONE),
+    **{function: _constant(function) for function in (np.arange, np.eye, np.identity, np.tri)},
+    **{function: _on_hollow(function) for function in _OF_SHAPES},
+    np.iscomplexobj: is_complex,
+    np.isrealobj: lambda x: not is_complex(x),
+    np.array_repr: repr,
+    np.array_str: str,
+}
+FUNCTIONS.update(_TABLE)

@@ -1,6 +1,7 @@
 """Functions of each element that are no ufuncs: choosing, clipping, rounding, comparing and converting."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -160,18 +161,17 @@ def _imag(val: Any) -> Any:
     return val.imag if is_complex(val) else Array(p.zeros_like(val.node), read_only=reason)
 
 
-FUNCTIONS.update(
-    {
-        np.real: lambda val: val.real if is_complex(val) else val,
-        np.imag: _imag,
-        np.angle: lambda z, deg=False: np.arctan2(z.imag, z.real) * own(180 / math.pi if deg else 1.0),
-        np.isreal: lambda x: x.imag == ZERO,
-        np.iscomplex: lambda x: x.imag != ZERO,
-        np.isposinf: lambda x: x == INFINITY,
-        np.isneginf: lambda x: x == own(-math.inf),
-        np.fix: np.trunc,
-        np.allclose: lambda *arguments, **settings: isclose(*arguments, **settings).all(),
-        np.array_equiv: lambda a1, a2: np.all(traced(a1) == a2),
-        **dict.fromkeys(("ndarray.conj", "ndarray.conjugate"), lambda a: np.conjugate(a) if is_complex(a) else a),
-    }
-)
+_TABLE: dict[Any, Callable[..., Any]] = {
+    np.real: lambda val: val.real if is_complex(val) else val,
+    np.imag: _imag,
+    np.angle: lambda z, deg=False: np.arctan2(z.imag, z.real) * own(180 / math.pi if deg else 1.0),
+    np.isreal: lambda x: x.imag == ZERO,
+    np.iscomplex: lambda x: x.imag != ZERO,
+    np.isposinf: lambda x: x == INFINITY,
+    np.isneginf: lambda x: x == own(-math.inf),
+    np.fix: np.trunc,
+    np.allclose: lambda *arguments, **settings: isclose(*arguments, **settings).all(),
+    np.array_equiv: lambda a1, a2: np.all(traced(a1) == a2),
+    **dict.fromkeys(("ndarray.conj", "ndarray.conjugate"), lambda a: np.conjugate(a) if is_complex(a) else a),
+}
+FUNCTIONS.update(_TABLE)

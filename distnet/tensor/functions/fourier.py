@@ -14,7 +14,6 @@ from ..complex_array import Complex
 from ..operands import floating, is_complex, own, unshared
 
 LONGEST_TABLE = 128
-_OPPOSITE_NORMS = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 def _roots(rows: int, columns: int, period: int, sign: int) -> np.ndarray:
@@ -87,7 +86,7 @@ def _on_one_axis(transform: Callable[[Any, int], Any], is_inverse: bool, takes_h
         size = int(n) if n is not None else 2 * (x.shape[-1] - 1) if takes_half else x.shape[-1]
         if size < 1:
             raise ValueError(f"Invalid number of FFT data points ({size}) specified.")
-        if norm not in _OPPOSITE_NORMS:
+        if norm not in (None, "backward", "ortho", "forward"):
             raise ValueError(f'Invalid norm value {norm}; should be "backward", "ortho" or "forward".')
         power = 0.5 if norm == "ortho" else (norm == "forward") != is_inverse
         result = transform(x, size)

@@ -8,8 +8,9 @@ import numpy as np
 from .. import primitives as p
 from ..array import Array, StandIn, implements
 from ..complex_array import Complex
+from ..errors import refusal
 from ..graph import BOOL, Node
-from ..operands import given, holds_stand_in, is_complex, parts, partwise
+from ..operands import given, holds_stand_in, is_complex, parts, partwise, traced
 from .creation import fitted
 from .places import Places
 from .views import viewed
@@ -110,7 +111,7 @@ def _split(a: Array, entries: list[Any]) -> _Split:
 
 
 def _places(split: _Split) -> Places:
-    indices = {}
+    indices: dict[int, Any] = {}
     for axis, array in split.arrays.items():
         if _is_mask(array):
             mask = (
@@ -146,7 +147,7 @@ def _write_by_mask(split: _Split, value: Any) -> bool:
     if any(size != 1 for size in np.shape(value)[::-1][len(after) :]):
         return False
     chosen = Array(fitted(value, after if np.size(value) != 1 else (), view.dtype))
-    view.assign(np.where(mask.reshape(mask.shape + (1,) * len(after)), chosen, view).node)
+    view[...] = np.where(mask.reshape(mask.shape + (1,) * len(after)), chosen, view)
     return True
 
 
@@ -179,6 +180,8 @@ def setitem(a: Any, index: Any, value: Any) -> None:
 
 def add_at(a: Any, index: Any, value: Any) -> None:
     """`a[index] += value`, where a repeated index adds each time."""
+    if a.dtype.kind in "ib" and traced(value).dtype.kind == "f":
+        raise refusal("adding floats into an array of integers would round each sum; make the array of floats")
     if is_complex(a):
         for part, added in zip(parts(a), parts(value), strict=True):
             add_at(part, index, added)

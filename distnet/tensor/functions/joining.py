@@ -39,7 +39,9 @@ def stack(arrays: Any, axis: int = 0, **settings: Any) -> Any:
     arrays = [given(each) for each in arrays]
     if len(shapes := {np.shape(each) for each in arrays}) > 1:
         raise ValueError(f"all input arrays must have the same shape, not {sorted(shapes)}")
-    return concatenate([np.expand_dims(each, axis) for each in arrays], axis, **settings)
+    shape = shapes.pop()
+    axis = normalize_axis_index(axis, len(shape) + 1)
+    return concatenate([np.reshape(each, (*shape[:axis], 1, *shape[axis:])) for each in arrays], axis, **settings)
 
 
 @implements(np.hstack)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, implements, not_covered
+from ..array import Array, implements, not_covered
 from ..errors import TraceError
 from ..graph import Node
 from ..operands import ONE, ZERO, complex_of, floating, given, is_complex, node_of, nodes_of, own, traced, unshared
@@ -228,11 +228,11 @@ def cond(x: Any, p: Any = None) -> Any:
     return matrix_norm(x, ord=p) * matrix_norm(inv(traced(x)), ord=p)
 
 
-FUNCTIONS.update(
-    {
-        np.linalg.eigvalsh: lambda a, UPLO="L": eigh(a, UPLO).eigenvalues,
-        np.linalg.slogdet: lambda a: SlogdetResult(
-            *(Array(on_matrices(name, _matrices(a), shape=())) for name in ("det_sign", "log_det"))
-        ),
-    }
-)
+@implements(np.linalg.eigvalsh)
+def eigvalsh(a: Any, UPLO: str = "L") -> Any:
+    return eigh(a, UPLO).eigenvalues
+
+
+@implements(np.linalg.slogdet)
+def slogdet(a: Any) -> SlogdetResult:
+    return SlogdetResult(*(Array(on_matrices(name, _matrices(a), shape=())) for name in ("det_sign", "log_det")))

@@ -117,7 +117,7 @@ def _extreme(
 def _nan_extreme(
     kind: str, a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Any:
-    is_nan = np.isnan(a := as_array(a))
+    is_nan: Any = np.isnan(a := as_array(a))
     filled = Array(p.where(is_nan.node, _neutral(kind, a.dtype), a.node))
     found = _extreme(kind, filled, axis, keepdims=keepdims, initial=initial, where=where)
     is_final = initial is not None or a.dtype.kind != "f"
@@ -190,7 +190,8 @@ def _first_extreme(kind: str, skips_nan: bool, a: Any, axis: Any = None, *, keep
         a = Array(p.checked(filled, is_nan.all(axis, keepdims=True).node, ValueError, message))
     wins = a == _extreme(kind, a, axis, keepdims=True)
     places = Array(p.iota(a.shape[axis], axis, a.ndim))
-    return np.where(wins if skips_nan else wins | is_nan, places, own(a.shape[axis])).min(axis, keepdims=keepdims)
+    candidates = np.where(wins if skips_nan else wins | is_nan, places, own(a.shape[axis]))
+    return _reduced("min", as_array(candidates), axis, keepdims, True)
 
 
 FUNCTIONS.update(

@@ -58,10 +58,6 @@ def _pseudo_huber(delta: Any, r: Any) -> Any:
     return np.where(delta < ZERO, INFINITY, np.where(delta == ZERO, ZERO, value))
 
 
-def _of_order(name: str, order: int) -> Callable[..., Any]:
-    return lambda x: mapped(name, own(order), x)
-
-
 def _orthogonal(first: Callable[[Any], Any], factors: Callable[[int], tuple[float, float, float]]) -> Any:
     """Polynomials with `P[k + 1] = (a * x + b) * P[k] - c * P[k - 1]`, where `a, b, c = factors(k)`."""
 
@@ -97,8 +93,6 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "loggamma": lambda x: np.where(x < ZERO, NAN, mapped("gammaln", x)),
     "betaln": _log_beta,
     "beta": _beta,
-    **{f"{kind}{order}": _of_order(f"{kind}v", order) for kind in "jyik" for order in (0, 1)},
-    **{f"{kind}{order}e": _of_order(f"{kind}ve", order) for kind in "ik" for order in (0, 1)},
 }
 
 

@@ -8,7 +8,21 @@ import numpy as np
 from .. import primitives as p
 from ..array import FUNCTIONS, Array, implements, not_covered
 from ..graph import FLOAT64, INT
-from ..operands import HALF, NAN, ONE, ZERO, complex_of, floating, given, is_complex, node_of, own, parts, unshared
+from ..operands import (
+    HALF,
+    NAN,
+    ONE,
+    ZERO,
+    as_array,
+    complex_of,
+    floating,
+    given,
+    is_complex,
+    node_of,
+    own,
+    parts,
+    unshared,
+)
 from .products import conjugated
 from .reductions import axes_of, merged
 
@@ -25,8 +39,8 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
         axes = axes_of(a, axis)
         if np.shape(weights) != tuple(a.shape[each] for each in axes):
             raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
-        weights = np.expand_dims(weights.transpose(np.argsort(axes)), [x for x in range(a.ndim) if x not in axes])
-    total, message = np.sum(weights, axis, keepdims=keepdims), "Weights sum to zero, can't be normalized"
+        weights = np.expand_dims(weights.transpose(np.argsort(axes)), tuple(x for x in range(a.ndim) if x not in axes))
+    total, message = np.add.reduce(weights, axis, keepdims=keepdims), "Weights sum to zero, can't be normalized"
     if isinstance(total, Array):
         total = Array(p.checked(total.node, (total == ZERO).node, ZeroDivisionError, message))
     elif not np.all(total):
@@ -53,7 +67,8 @@ def _quantile(
 ) -> Any:
     if method not in (*_CONTINUOUS, *_ROUNDED, "midpoint"):
         not_covered(f"a quantile by the method {method!r}")
-    a, fractions, message = floating(a), Array(node_of(q, FLOAT64)).ravel(), "Quantiles must be in the range [0, 1]"
+    a = as_array(a) if method in _ROUNDED else floating(a)
+    fractions, message = Array(node_of(q, FLOAT64)).ravel(), "Quantiles must be in the range [0, 1]"
     if isinstance(q := given(q), Array):
         fractions = Array(p.checked(fractions.node, (~(abs(fractions - HALF) <= HALF)).node, ValueError, message))
     elif not np.all((q >= 0) & (q <= 1)):
@@ -68,7 +83,7 @@ def _quantile(
     low, high = (np.take_along_axis(rows, rounded(place).astype(INT), -1) for rounded in (np.floor, np.ceil))
     share = (place - np.floor(place)).astype(a.dtype)
     found = (low + high) * HALF if method == "midpoint" else low + np.where(low == high, ZERO, (high - low) * share)
-    if not skips_nan:
+    if not skips_nan and a.dtype.kind == "f":
         found = np.where(np.isnan(rows[..., -1:]), NAN, found)
     shape = [1 if each in axes else size for each, size in enumerate(a.shape)] if keepdims else rows.shape[:-1]
     return unshared((np.moveaxis(found, -1, 0) if np.ndim(q) else found).reshape((*np.shape(q), *shape)))

@@ -97,7 +97,7 @@ def offsets(rows: int, columns: int) -> Any:
 @partwise
 def writable_diagonal(a: Array, offset: int, axis1: int, axis2: int) -> Array:
     shape, columns = hollow(a).diagonal(offset, axis1, axis2).shape, a.shape[axis2]
-    moved: Any = np.moveaxis(a, (axis1, axis2), (-2, -1))  # type: ignore[call-overload]
+    moved: Any = np.moveaxis(a, (axis1, axis2), (-2, -1))
     flat, start = (*shape[:-1], a.shape[axis1] * columns), offset if offset >= 0 else -offset * columns
     ranges = p.along(len(shape) - 1, range(flat[-1])[start :: columns + 1][: shape[-1]] or range(0), len(shape))
     return viewed(
@@ -184,18 +184,17 @@ def _unique(ar: Any, *arguments: Any, **settings: Any) -> Any:
     return _of_values(np.unique)(ar, *arguments, **settings)
 
 
-FUNCTIONS.update(
-    {
-        np.tril: _triangle(np.less_equal),
-        np.triu: _triangle(np.greater_equal),
-        np.diagflat: lambda v, k=0: diag(v.ravel(), k),
-        np.linalg.diagonal: lambda x, *, offset=0: diagonal(x, offset, -2, -1),
-        np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: diagonal(a, offset, axis1, axis2).sum(-1, dtype),
-        np.linalg.trace: lambda x, *, offset=0, dtype=None: diagonal(x, offset, -2, -1).sum(-1, dtype),
-        np.extract: lambda condition, arr: compress(np.ravel(condition), arr),
-        np.unique: _unique,
-        **{function: _of_values(function) for function in (np.nonzero, np.flatnonzero, np.argwhere)},
-        "ndarray.compress": lambda a, condition, axis=None: compress(condition, a, axis),
-        "ndarray.fill": lambda a, value: a.__setitem__(..., value),
-    }
-)
+_TABLE: dict[Any, Callable[..., Any]] = {
+    np.tril: _triangle(np.less_equal),
+    np.triu: _triangle(np.greater_equal),
+    np.diagflat: lambda v, k=0: diag(v.ravel(), k),
+    np.linalg.diagonal: lambda x, *, offset=0: diagonal(x, offset, -2, -1),
+    np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: diagonal(a, offset, axis1, axis2).sum(-1, dtype),
+    np.linalg.trace: lambda x, *, offset=0, dtype=None: diagonal(x, offset, -2, -1).sum(-1, dtype),
+    np.extract: lambda condition, arr: compress(np.ravel(condition), arr),
+    np.unique: _unique,
+    **{function: _of_values(function) for function in (np.nonzero, np.flatnonzero, np.argwhere)},
+    "ndarray.compress": lambda a, condition, axis=None: compress(condition, a, axis),
+    "ndarray.fill": lambda a, value: a.__setitem__(..., value),
+}
+FUNCTIONS.update(_TABLE)

@@ -53,6 +53,8 @@ def _reduce(
     a = _converted(ufunc, array, dtype)
     if ufunc in _REDUCTIONS:
         return _REDUCTIONS[ufunc](a, axis, keepdims=keepdims, initial=initial, where=where)
+    if ufunc is np.hypot:
+        a = abs(a)
     if where is not True:
         a = np.where(where, a, np.full_like(a, ufunc.identity, shape=()))
     found = _log_sum_exp(a, axis, keepdims) if ufunc is np.logaddexp else halving(ufunc, a, axis, keepdims)
@@ -99,6 +101,7 @@ UFUNCS.update(
         "subtract.at": lambda a, indices, b: add_at(writable(a), indices, -given(b)),
     }
 )
+_ufunc: Any
 for _ufunc in (np.maximum, np.minimum):
     UFUNCS[f"{_ufunc.__name__}.at"] = functools.partial(_extreme_at, _ufunc)
 for _ufunc in (np.add, np.maximum, np.minimum):

@@ -33,7 +33,7 @@ def mapped(name: str, *values: Any) -> Any:
     return Array(p.apply(name, *nodes))
 
 
-_POWERS = {
+_POWERS: dict[float, Any] = {
     -2: lambda x: ONE / np.square(x),
     -1: lambda x: ONE / x,
     0: np.ones_like,

@@ -132,7 +132,7 @@ def _windows(a: Array, sizes: tuple[int, ...], axes: tuple[int, ...]) -> Array:
             x = moveaxis(gathered(x, places, axis), axis + 1, -1)
         return x.node
 
-    layout: Any = lambda x: sliding_window_view(x, sizes, axes)  # type: ignore[call-overload]  # noqa: E731
+    layout: Any = lambda x: sliding_window_view(x, sizes, axes)  # noqa: E731
     return read_only_view(a, "sliding_window_view", read, layout)
 
 
@@ -165,19 +165,18 @@ def _spread(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
-FUNCTIONS.update(
-    {
-        "ndarray.reshape": lambda a, *shape, **settings: reshape(a, _spread(shape), **settings),
-        "ndarray.transpose": lambda a, *axes: transpose(a, _spread(axes) if axes else None),
-        "ndarray.flatten": lambda a, order="C": unshared(reshape(a, -1, order)),
-        "ndarray.view": lambda a: a[...],
-        np.squeeze: lambda a, axis=None: reshape(a, hollow(a).squeeze(axis).shape),
-        np.expand_dims: lambda a, axis: reshape(a, np.expand_dims(hollow(a), axis).shape),
-        np.fliplr: lambda m: flip(m, 1),
-        np.flipud: lambda m: flip(m, 0),
-        **dict.fromkeys((np.matrix_transpose, np.linalg.matrix_transpose), lambda x: swapaxes(x, -1, -2)),
-        **{function: _at_least(function) for function in (np.atleast_1d, np.atleast_2d, np.atleast_3d)},
-        np.shape: operator.attrgetter("shape"),
-        np.ndim: operator.attrgetter("ndim"),
-    }
-)
+_TABLE: dict[Any, Callable[..., Any]] = {
+    "ndarray.reshape": lambda a, *shape, **settings: reshape(a, _spread(shape), **settings),
+    "ndarray.transpose": lambda a, *axes: transpose(a, _spread(axes) if axes else None),
+    "ndarray.flatten": lambda a, order="C": unshared(reshape(a, -1, order)),
+    "ndarray.view": lambda a: a[...],
+    np.squeeze: lambda a, axis=None: reshape(a, hollow(a).squeeze(axis).shape),
+    np.expand_dims: lambda a, axis: reshape(a, np.expand_dims(hollow(a), axis).shape),
+    np.fliplr: lambda m: flip(m, 1),
+    np.flipud: lambda m: flip(m, 0),
+    **dict.fromkeys((np.matrix_transpose, np.linalg.matrix_transpose), lambda x: swapaxes(x, -1, -2)),
+    **{function: _at_least(function) for function in (np.atleast_1d, np.atleast_2d, np.atleast_3d)},
+    np.shape: operator.attrgetter("shape"),
+    np.ndim: operator.attrgetter("ndim"),
+}
+FUNCTIONS.update(_TABLE)
