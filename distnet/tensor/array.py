@@ -228,12 +228,16 @@ class Array(StandIn):
 
     __slots__ = ("_changes", "_node", "_seen_changes", "_trace", "read_only", "viewed")
 
-    def __init__(self, node: Node, viewed: View | None = None, read_only: str | None = None) -> None:
+    def __init__(
+        self, node: Node, viewed: View | None = None, read_only: str | None = None, scans: int | None = None
+    ) -> None:
+        """`scans` is the number of scans within which the array counts as made, if not those now running."""
         self._node, self.viewed = node, viewed
         self._trace: Trace = running_trace("a traced array")
         self.read_only: str | None = read_only or (viewed.base.read_only if viewed else None)  # the reason
+        scans = len(self._trace.scan_states) if scans is None else scans
         # Shared by all views of an array: how often it has changed, and within how many scans it was made.
-        self._changes: list[int] = viewed.base._changes if viewed else [0, len(self._trace.scan_states)]
+        self._changes: list[int] = viewed.base._changes if viewed else [0, scans]
         self._seen_changes = self._changes[0]
 
     is_scalar = property(lambda self: not self._node.shape and not self.viewed)

@@ -33,14 +33,15 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     if weights is None:
         mean = a.mean(axis, keepdims=keepdims)
         return (mean, np.full_like(mean, own(a.size / max(mean.size, 1)))) if returned else mean
-    if np.shape(weights := given(weights)) != a.shape:
+    weights = given(weights) if np.ndim(weights) else floating(weights)
+    if weights.shape != a.shape:
         if axis is None:
             raise TypeError("Axis must be specified when shapes of a and weights differ.")
         axes = axes_of(a, axis)
         if np.shape(weights) != tuple(a.shape[each] for each in axes):
             raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
         weights = np.expand_dims(weights.transpose(np.argsort(axes)), tuple(x for x in range(a.ndim) if x not in axes))
-    total, message = np.add.reduce(weights, axis, keepdims=keepdims), "Weights sum to zero, can't be normalized"
+    total, message = weights.sum(axis, keepdims=keepdims), "Weights sum to zero, can't be normalized"
     if isinstance(total, Array):
         total = Array(p.checked(total.node, (total == ZERO).node, ZeroDivisionError, message))
     elif not np.all(total):
