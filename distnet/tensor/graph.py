@@ -87,7 +87,8 @@ def rewritten(outputs: Sequence[Node], rewrite: Rewrite, known: dict[Node, Node]
     new = dict(known or {})
     for node in ordered(outputs):
         if node not in new:
-            new[node] = rewrite(node, tuple([new[source] for source in node.inputs]))
+            inputs = tuple([new[source] for source in node.inputs])
+            new[node] = node if node.op == "argument" else rewrite(node, inputs)
     return [new[node] for node in outputs]
 
 

@@ -74,3 +74,10 @@ def scan(
     loop = Loop(body, len(carries), len(sequences), sequences[0].shape[0], is_reversed)
     results = results_of(Node("scan", (*carries, *sequences, *invariants), loop, (), BOOL))
     return results[: len(carries)], results[len(carries) : len(results) - len(carries)]
+
+
+def with_body(node: Node, inputs: tuple[Node, ...], change: Callable[[Sequence[Node]], Sequence[Node]]) -> Node:
+    """A scan whose body has gone through a pass that keeps arguments as they are."""
+    body = node.setting.body
+    changed = Subgraph(body.arguments, tuple(change(body.results)))
+    return Node("scan", inputs, node.setting._replace(body=changed), (), BOOL)

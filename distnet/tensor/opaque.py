@@ -35,7 +35,7 @@ class Call(NamedTuple):
     name: str
     arrays: int
     results: tuple[tuple[Shape, np.dtype], ...]  # without the first axis, which is that of the arrays
-    data_set: int | None = None  # whose rows the arrays hold a share of
+    share: tuple[int, int, int] | None = None  # of split arrays: the data set, their whole length, and that for a row
 
 
 class CallBackward(NamedTuple):

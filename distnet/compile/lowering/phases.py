@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.context import Context
-from ..kernels.elementwise import assign
-from ..kernels.product import product
-from ..kernels.runtime.tape import empty
-from .windows import Margins, Windows, pad
+from ...kernels.elementwise import assign
+from ...kernels.product import product
+from ...kernels.runtime.tape import empty
+from ...tensor.windows import Window, padded_shape
+from ..methods import Method
+from .patches import inside, patches
+from .products import in_precision
 
 
 @dataclass
@@ -39,30 +41,28 @@ def _phases(length: int, size: int, stride: int, dilation: int, before: int) -> 
     return phases
 
 
-def input_gradient(
-    gradient: np.ndarray,
-    weight: np.ndarray,
-    windows: Windows,
-    margins: Margins,
-    shape: tuple[int, ...],
-    context: Context,
-) -> np.ndarray:
+def input_gradient(gradient: np.ndarray, weight: np.ndarray, method: Method, result: np.ndarray) -> np.ndarray:
     """For each phase, an unstrided convolution of the output's gradient with the flipped kernel."""
-    geometry = zip(shape[1:-1], windows.size, windows.stride, windows.dilation, margins, strict=True)
+    window = method.window
+    assert window
+    geometry = zip(result.shape[1:-1], window.size, window.stride, window.dilation, method.margins, strict=True)
     axes = [_phases(*sizes, before) for *sizes, (before, _) in geometry]  # type: ignore[call-arg]
     reach = tuple(
         (max([0, *(-p.first_output for p in phases if p.taps)]), max([0, *(p.end - length for p in phases if p.taps)]))
         for phases, length in zip(axes, gradient.shape[1:-1], strict=True)
     )
-    source, kernel = context.operand(pad(gradient, reach), -1), context.operand(weight, -1).swapaxes(-1, -2)
-    result = empty(shape, gradient.dtype)
+    if any(map(any, reach)):
+        padded = assign(empty(padded_shape(gradient.shape, reach), gradient.dtype), 0.0)
+        assign(inside(padded, reach), gradient)
+        gradient = padded
+    source, kernel = in_precision(method, gradient, -1), in_precision(method, weight, -1).swapaxes(-1, -2)
     for phases in itertools.product(*axes):
         target = result[(slice(None), *(phase.pixels for phase in phases))]
         if not all(phase.taps for phase in phases):
             assign(target, 0.0)
             continue
         flipped = kernel[tuple(slice(phase.taps.start, None, phase.taps.step) for phase in phases)]
-        reached = Windows(flipped.shape[:-2], (1,) * len(phases), tuple(phase.spacing for phase in phases))
+        reached = Window(flipped.shape[:-2], (1,) * len(phases), tuple(phase.spacing for phase in phases))
         start = tuple(phase.first_output + before for phase, (before, _) in zip(phases, reach, strict=True))
-        product(reached.of(source, target.shape[1:-1], start), flipped, target)
+        product(patches(source, reached, target.shape[1:-1], start), flipped, target)
     return result

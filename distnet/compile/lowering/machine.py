@@ -1,0 +1,150 @@
+"""Give each value its memory, for just as long as it is needed, and launch each step."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...kernels.runtime.tape import empty
+from ...tensor.graph import Node
+from ..fuse import FusedLoop, Step, scheduled
+from .formulas import copy, launch_loop
+
+# (the machine, a node, *its inputs' arrays) -> its array, or a list of them for several results
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+
+def lowers[Function: Callable[..., Any]](*ops: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        LOWERINGS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@dataclass
+class Hooks:
+    """What a program may ask of those who run it."""
+
+    sum_in_place: Callable[[np.ndarray], None] | None = None
+    # (an output's place, a "matmul" that gives it, its operands' arrays) -> whether it is computed elsewhere instead
+    takes_product: Callable[[int, Node, np.ndarray, np.ndarray], bool] | None = None
+
+
+def _sources(step: Step) -> Sequence[Node]:
+    return list(step.inputs) if isinstance(step, FusedLoop) else step.inputs
+
+
+def contiguous(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.c_contiguous else copy(empty(array.shape, array.dtype), array)
+
+
+class Machine:
+    """Lowers one graph. `inputs` has the program's by label, and `arguments` a loop body's."""
+
+    def __init__(self, inputs: Mapping[Any, Any], hooks: Hooks, arguments: Sequence[np.ndarray] | None = None) -> None:
+        self.inputs, self.hooks, self.arguments = inputs, hooks, arguments
+        self._arrays: dict[Node, Any] = {}
+        self._uses: Counter[Node] = Counter()
+        self._destinations: dict[Node, np.ndarray] = {}
+        self._owners: dict[Node, Node] = {}  # of the scratch memory that a value lies in
+        self._sharers: Counter[Node] = Counter()  # for each owner, the values in its memory that are still needed
+        self.wanted_results: dict[Node, dict[int, Node]] = defaultdict(dict)  # of a node with several, by place
+        self.results: list[Any] = []
+
+    def new(self, node: Node, anywhere: bool = True) -> np.ndarray:
+        """Contiguous memory for a node's value: an output's own, if the node can write `anywhere`."""
+        if anywhere and node in self._destinations:
+            return self._destinations[node]
+        self._owners[node] = node
+        return empty(node.shape, node.dtype)
+
+    def viewing(self, node: Node, view: np.ndarray) -> np.ndarray:
+        """Note that a node's value lies in the memory of its first input."""
+        if node.inputs[0] in self._owners:
+            self._owners[node] = self._owners[node.inputs[0]]
+        return view
+
+    def may_overwrite(self, source: Node, by: Node) -> bool:
+        """Whether the step that makes `by` is the last to need the memory of `source`."""
+        owner = self._owners.get(source)
+        is_last = owner is not None and self._uses[source] == 1 and self._sharers[owner] == 1
+        return is_last and by not in self._destinations and self._arrays[source].flags.c_contiguous
+
+    def take_over(self, source: Node, by: Node) -> np.ndarray:
+        self._owners[by] = self._owners[source]
+        return self._arrays[source]
+
+    def _fused(self, loop: FusedLoop) -> list[np.ndarray]:
+        """A result takes the place of an input that it outlives, since that memory is in the cache."""
+        spare = [x for x in loop.inputs if x.shape == loop.space and not any(m.op == "reduce" for m in loop.members)]
+        outputs = []
+        for node in loop.results:
+            fitting = (x for x in spare if (x.shape, x.dtype) == (node.shape, node.dtype))
+            if source := next((x for x in fitting if self.may_overwrite(x, node)), None):
+                spare.remove(source)
+            outputs.append(self.take_over(source, node) if source else self.new(node))
+        launch_loop(loop, [self._arrays[x] for x in loop.inputs], outputs)
+        return outputs
+
+    def _aim(self, outputs: Sequence[Node], destinations: Sequence[np.ndarray | None]) -> None:
+        """Have an output computed in its destination, unless something else reads it there."""
+        for node, destination in zip(outputs, destinations, strict=True):
+            while destination is not None and destination.flags.c_contiguous and self._uses[node] == 1:
+                self._destinations[node] = destination.reshape(node.shape)
+                if node.op != "reshape":
+                    break
+                node = node.inputs[0]
+
+    def lower(self, outputs: Sequence[Node], destinations: Sequence[np.ndarray | None]) -> Iterator[int]:
+        """Launch all steps, and yield each output's place once it is in `results` and in any destination."""
+        steps, places = scheduled(outputs), dict[Node, list[int]]()
+        for place, node in enumerate(outputs):
+            places.setdefault(node, []).append(place)
+        self._uses.update([*outputs, *(source for step in steps for source in _sources(step))])
+        self._aim(outputs, destinations)
+        for step in steps:
+            if isinstance(step, Node) and step.op == "result":
+                self.wanted_results[step.inputs[0]][step.setting] = step
+        self.results = [None] * len(outputs)
+        for step in steps:
+            made = step.results if isinstance(step, FusedLoop) else [step]
+            self._arrays.update(zip(made, self._launch(step, places), strict=True))
+            self._sharers.update(self._owners[node] for node in made if node in self._owners)
+            for source in _sources(step):
+                self._release(source)
+            for node, place in ((node, place) for node in made for place in places.get(node, ())):
+                array, destination = self._arrays[node], destinations[place]
+                if destination is None:
+                    self.results[place] = array
+                else:
+                    if array is not None and not _is_same_memory(array, destination):
+                        copy(destination, array)
+                    self.results[place] = destination
+                    self._release(node)
+                del array
+                yield place
+
+    def _launch(self, step: Step, places: dict[Node, list[int]]) -> list[Any]:
+        if isinstance(step, FusedLoop):
+            return self._fused(step)
+        arrays, takes_product = [self._arrays[source] for source in step.inputs], self.hooks.takes_product
+        is_only_output = self.arguments is None and step in places and step in self._destinations
+        if takes_product and step.op == "matmul" and is_only_output and len(arrays) == 2:
+            if takes_product(places[step][0], step, *arrays):
+                return [None]
+        return [LOWERINGS[step.op](self, step, *arrays)]
+
+    def _release(self, node: Node) -> None:
+        self._uses[node] -= 1
+        if not self._uses[node]:
+            del self._arrays[node]
+            if node in self._owners:
+                self._sharers[self._owners[node]] -= 1
+
+
+def _is_same_memory(array: np.ndarray, other: np.ndarray) -> bool:
+    is_laid_alike = array.flags.c_contiguous and other.flags.c_contiguous
+    return array is other or (is_laid_alike and array.ctypes.data == other.ctypes.data)

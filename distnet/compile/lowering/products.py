@@ -1,0 +1,52 @@
+"""Matrix products, by the method that was chosen for each."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...kernels import activations, precision
+from ...kernels.product import batched_product, product
+from ...kernels.sparse import sparse_product
+from ...tensor.graph import Node
+from ..methods import BFLOAT16, SPARSE_LEFT, SPARSE_RIGHT, Method
+from .machine import Machine, contiguous, lowers
+
+
+def as_rows(x: np.ndarray) -> np.ndarray:
+    return x if x.ndim == 2 else contiguous(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def in_precision(method: Method, x: np.ndarray, summed_axis: int) -> np.ndarray:
+    """An operand as the method's tile reads it."""
+    if method.name != BFLOAT16:
+        return x
+    if x.ndim == 2 and not x.flags.c_contiguous and x.T.flags.c_contiguous:
+        return precision.pairs(x.T, 1 - summed_axis % 2).T
+    return precision.pairs(contiguous(x), summed_axis)
+
+
+def finish_of(method: Method, extras: Sequence[np.ndarray]) -> dict[str, Any]:
+    """The settings with which a kernel applies the bias and the activation."""
+    finish: dict[str, Any] = {"bias": contiguous(extras[0])} if method.has_bias else {}
+    if method.activation:
+        finish["activation"] = getattr(activations, method.activation)
+    return finish | ({"slope": extras[-1]} if len(extras) > method.has_bias else {})
+
+
+def multiply(method: Method, left: np.ndarray, right: np.ndarray, out: np.ndarray, **finish: Any) -> None:
+    if right.ndim > 2:
+        batched_product(left, right, out)
+    elif method.name == SPARSE_LEFT and left.size and right.size:
+        sparse_product(as_rows(left), right, as_rows(out), **finish)
+    elif method.name == SPARSE_RIGHT and left.size and right.size:
+        sparse_product(right.T, left.T, out.T)
+    else:
+        product(in_precision(method, left, -1), in_precision(method, right, 0), out, **finish)
+
+
+@lowers("matmul")
+def _matmul(machine: Machine, node: Node, left: np.ndarray, right: np.ndarray, *extras: np.ndarray) -> np.ndarray:
+    multiply(node.setting, left, right, out := machine.new(node), **finish_of(node.setting, extras))
+    return out

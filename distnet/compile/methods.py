@@ -1,0 +1,146 @@
+"""Choose how each product is computed, and fold the bias and the activation that follow it into it.
+
+A choice follows from the global batch's shapes and from the operations before it: never from a rank's share of the
+rows, from the data or from a timing.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..kernels import precision, sparse, winograd
+from ..tensor import loops, windows
+from ..tensor import primitives as p
+from ..tensor.graph import FLOAT32, Node, ordered, rewritten, users_of
+from ..tensor.windows import Margins, Window
+
+DENSE, BFLOAT16, WINOGRAD = "dense", "bfloat16", "Winograd"
+SPARSE_LEFT, SPARSE_RIGHT = "skipping the left operand's zeros", "skipping the right operand's zeros"
+_ACTIVATIONS = ("relu", "leaky_relu", "tanh", "sigmoid")
+_TRANSPOSED_WRITING = 0.8
+
+
+class Method(NamedTuple):
+    """The setting of a product. After its two operands, the node reads any bias and then any slope."""
+
+    name: str
+    densities: tuple[float, float]  # of the operands
+    window: Window | None = None
+    margins: Margins = ()
+    has_bias: bool = False
+    activation: str | None = None
+
+
+def densities(nodes: Sequence[Node]) -> dict[Node, float]:
+    """The share of each value's elements that are likely not zero."""
+    found: dict[Node, float] = {}
+    for node in nodes:
+        if node.is_map("relu", "gate"):
+            found[node] = 0.5
+        elif node.op in ("reshape", "transpose", "select") or node.is_map("multiply", "strong_multiply"):
+            found[node] = min(found[source] for source in node.inputs)
+        elif node.op == "spread" and len(node.inputs) > 1:
+            found[node] = found[node.inputs[0]] / math.prod(node.setting[0].stride)
+        else:
+            found[node] = 1.0
+    return found
+
+
+def product_method(left: Node, right: Node, density: tuple[float, float], bfloat16: bool, is_plain: bool) -> str:
+    """`is_plain` where no bias or activation follows."""
+    rows, (depth, columns), rival = math.prod(left.shape[:-1]), right.shape[-2:], precision.COST if bfloat16 else 1
+    if right.ndim == 2 and sparse.cost(density[0], rows, depth, 1, columns, left.dtype) < rival:
+        return SPARSE_LEFT
+    may_transpose = is_plain and left.ndim == 2 and left.op == "transpose"
+    if may_transpose and sparse.cost(density[1], columns, depth, 1, rows, left.dtype) < _TRANSPOSED_WRITING * rival:
+        return SPARSE_RIGHT
+    return BFLOAT16 if bfloat16 and right.ndim == 2 else DENSE
+
+
+def _convolution_method(node: Node, density: tuple[float, float], bfloat16: bool) -> str:
+    window, (first, second) = node.setting[0], node.inputs
+    x, weight, y = {
+        "convolve": (first, second, node),
+        "convolve_to_input": (node, second, first),
+        "convolve_to_weight": (first, node, second),
+    }[node.op]
+    is_winograd = window == Window((3, 3), (1, 1), (1, 1)) and not bfloat16 and winograd.pays(y.shape, x.shape[-1])
+    if node.op != "convolve":
+        channels, pixels = x.shape[-1], math.prod(y.shape[:-1])
+        run = channels * (window.size[-1] if window.dilation[-1] == 1 else 1)  # of a patch, contiguous in memory
+        sizes = (pixels, y.shape[-1]) if y is first else (y.shape[-1], pixels)
+        cost = sparse.cost(density[y is not first], *sizes, math.prod(weight.shape[:-1]) // max(1, run), run, x.dtype)
+        if cost < (winograd.COST if is_winograd else precision.COST if bfloat16 else 1):
+            return SPARSE_LEFT if y is first else SPARSE_RIGHT
+    return WINOGRAD if is_winograd else BFLOAT16 if bfloat16 else DENSE
+
+
+def _is_fixed(x: Node) -> bool:
+    """A table or a constant, such as a transform's matrix, keeps its precision."""
+    while x.op in ("reshape", "transpose", "broadcast", "select"):
+        x = x.inputs[0]
+    return x.op == "table" or (x.op == "input" and x.setting[0] == "constant")
+
+
+class _Finish(NamedTuple):
+    product: Node
+    bias: Node | None = None
+    activation: Node | None = None
+
+
+def _finishes(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, _Finish]:
+    """Each product with what only it leads to, by the last node of those."""
+    users, kept, found = users_of(nodes), set(outputs), {}
+
+    def follower(x: Node) -> Node | None:
+        is_sole = len(users[x]) == 1 and x not in kept and users[x][0].op == "map" and users[x][0].shape == x.shape
+        return users[x][0] if is_sole else None
+
+    for node in nodes:
+        if node.op == "convolve" or (node.op == "matmul" and node.inputs[1].ndim == 2):
+            last, finish = node, _Finish(node)
+            if (added := follower(last)) and added.setting == "add":
+                bias = added.inputs[added.inputs[0] is last]
+                if bias.shape[-1:] == (bias.size,) == node.shape[-1:] and added not in found and bias.size < node.size:
+                    last, finish = added, finish._replace(bias=bias)
+            applied = follower(last)
+            if applied and applied.setting in _ACTIVATIONS and not any(x.shape for x in applied.inputs[1:]):
+                last, finish = applied, finish._replace(activation=applied)
+            found[last] = finish
+    return found
+
+
+def with_methods(outputs: Sequence[Node], bfloat16: bool) -> list[Node]:
+    nodes = ordered(outputs)
+    density, finishes = densities(nodes), _finishes(nodes, outputs)
+    new: dict[Node, Node] = {}
+    padded: dict[tuple[Node, Margins], Node] = {}
+
+    def chosen(product: Node, bias: Node | None = None, activation: Node | None = None) -> Node:
+        left, right = product.inputs
+        operands, thinness = [new[left], new[right]], (density[left], density[right])
+        is_narrow = bfloat16 and product.dtype == FLOAT32 and not (_is_fixed(left) or _is_fixed(right))
+        if product.op == "matmul":
+            method = Method(product_method(left, right, thinness, is_narrow, not (bias or activation)), thinness)
+        else:
+            method = Method(_convolution_method(product, thinness, is_narrow), thinness, *product.setting)
+            if method.name != WINOGRAD and product.op != "convolve_to_input":  # one padded copy serves both directions
+                if (key := (left, method.margins)) not in padded:
+                    padded[key] = windows.pad(operands[0], method.margins)
+                operands[0] = padded[key]
+        operands += [p.reshape(new[bias], (bias.size,))] if bias else []
+        operands += [new[slope] for slope in activation.inputs[1:]] if activation else []
+        method = method._replace(has_bias=bias is not None, activation=activation.setting if activation else None)
+        return Node(product.op, tuple(operands), method, product.shape, product.dtype)
+
+    def choose(node: Node, inputs: tuple[Node, ...]) -> Node:
+        new.update(zip(node.inputs, inputs, strict=True))
+        if node in finishes:
+            return chosen(*finishes[node])
+        if node.op == "matmul" or node.op.startswith("convolve"):
+            return chosen(node)
+        if node.op == "scan":
+            return loops.with_body(node, inputs, lambda results: with_methods(results, bfloat16))
+        return node.with_inputs(inputs)
+
+    return rewritten(outputs, choose)

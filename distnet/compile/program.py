@@ -1,0 +1,76 @@
+"""The one way from a graph to something that runs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..kernels.runtime.tape import Tape, empty
+from ..kernels.runtime.workspace import Workspace, aligned_zeros
+from ..tensor.graph import Node, ordered
+from . import place
+from .lowering import Hooks, Machine
+from .methods import with_methods
+from .rows import Placement, Share, partitioned
+from .simplify import converted_on_loading, simplified
+
+
+def optimized(outputs: Sequence[Node], bfloat16: bool = False) -> list[Node]:
+    """The passes over the global batch, which give the same graph on any number of ranks."""
+    return with_methods(converted_on_loading(simplified(outputs), lambda label: label[0] == place.DATA), bfloat16)
+
+
+def leaves(outputs: Sequence[Node]) -> Iterator[Node]:
+    for node in ordered(outputs):
+        if node.op == "input":
+            yield node
+        elif node.op == "scan":
+            yield from leaves(node.setting.body.results)
+
+
+class Program:
+    """An optimized graph, recorded on tapes. Fill `inputs`, `run` it, and read `outputs`.
+
+    `given` arrays are read where they lie, and outputs go to their `destinations`, if any. The others, and the data
+    among the inputs, lie in the workspace, and last only until another of its programs runs.
+    """
+
+    def __init__(
+        self,
+        graph: Sequence[Node],
+        workspace: Workspace,
+        given: Mapping[Any, np.ndarray],
+        destinations: Sequence[np.ndarray | None] | None = None,
+        hooks: Hooks | None = None,
+        on_output: Callable[[int], bool | None] | None = None,
+    ) -> None:
+        """`on_output` is told each output's place as it is recorded, and returns True to start another tape there."""
+        self.inputs: dict[Any, np.ndarray] = dict(given)
+        self.tapes: list[Tape] = []
+        machine = Machine(self.inputs, hooks or Hooks())
+        progress = machine.lower(graph, destinations or (None,) * len(graph))
+        is_cut = True
+        while is_cut:
+            self.tapes.append(Tape(workspace))
+            with self.tapes[-1].recording(run=False):
+                if len(self.tapes) == 1:
+                    self._allocate(graph)
+                is_cut = any(on_output(output) if on_output else False for output in progress)
+        self.outputs: list[np.ndarray] = machine.results
+
+    def _allocate(self, graph: Sequence[Node]) -> None:
+        for leaf in (leaf for leaf in leaves(graph) if leaf.setting not in self.inputs):
+            allocate: Any = empty if leaf.setting[0] == place.DATA else np.empty if leaf.dtype == object else aligned_zeros
+            self.inputs[leaf.setting] = allocate(leaf.shape, leaf.dtype)
+
+    def set_inputs(self, values: Mapping[Any, Any]) -> None:
+        """Copy in those that the program reads."""
+        inputs = self.inputs
+        for label, value in values.items():
+            if label in inputs:
+                inputs[label][...] = value
+
+    def run(self) -> None:
+        for tape in self.tapes:
+            tape.replay()
