@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .core.context import Context
+from .core.context import Context, context
 from .core.errors import FormatError, LaunchError, MismatchError, NonFiniteError, RankError, ShapeError
 from .core.extras import import_extra as _import_extra
 from .core.function import ParametricFunction
@@ -19,6 +19,7 @@ from .costs.metrics import (
     RSquared,
     TopKAccuracy,
 )
+from .costs.objective import Objective
 from .costs.regularizers import L1, L2, MaxNorm, Regularizer
 from .data.dataset import LocalShard
 from .data.sharing import shared
@@ -41,6 +42,8 @@ from .optimizers.optimizer import Optimizer
 from .optimizers.rules import LAMB, SGD, Adam, AdamW, RMSprop
 from .optimizers.schedules import CosineDecay, StepDecay, Warmup
 from .summary import summary
+from .tensor.errors import TraceError
+from .tensor.transforms import derivative, scan, stop_gradient
 from .training.callbacks import Callback, EarlyStopping, ReduceOnPlateau, SaveBest
 from .training.evaluation import evaluate, predict
 from .training.fit import fit, stochastic_gradient_descent
@@ -107,6 +110,7 @@ __all__ = [
     "MismatchError",
     "Multiply",
     "NonFiniteError",
+    "Objective",
     "Optimizer",
     "ParametricFunction",
     "RMSprop",
@@ -132,18 +136,23 @@ __all__ = [
     "Tanh",
     "TensorBoard",
     "TopKAccuracy",
+    "TraceError",
     "Trainer",
     "Upsample2D",
     "Warmup",
     "check_gradients",
+    "context",
+    "derivative",
     "evaluate",
     "export_onnx",
     "fit",
     "load",
     "predict",
     "save",
+    "scan",
     "shared",
     "stochastic_gradient_descent",
+    "stop_gradient",
     "summary",
     "world",
 ]

@@ -6,8 +6,11 @@ import numpy as np
 
 from .core.arguments import instance, whole_number
 from .core.arrays import Batch, map_batch, members
-from .core.context import Context
+from .core.calls import output_build
 from .core.function import ParametricFunction
+from .core.running import Request, Runner
+from .core.tracing import ModelTrace, Rows, running
+from .core.tree import owned_arrays
 from .distributed.launcher import detect
 from .layers.graph import Network
 
@@ -43,19 +46,23 @@ def _tabulate(model: ParametricFunction, input_shape: Any) -> str:
     rows = [("name", "layer", "output", "parameters")]
     counted: set[int] = set()
 
-    def note(path: str, function: ParametricFunction, output: Batch) -> None:
+    def note(function: ParametricFunction, output: Batch) -> None:
         if not isinstance(function, Network):
-            arrays = list(function.parameters.values())
+            # The layers inside a `compute` have rows of their own, which come first.
+            arrays = [array for *_, array in owned_arrays(function, "own_parameters")]
+            arrays = arrays if function.is_opaque else list(function.own_parameters.values())
             is_shared = arrays and all(id(array) in counted for array in arrays)
             counted.update(map(id, arrays))
             shapes = map_batch(lambda array: f"({', '.join(['batch', *map(str, array.shape[1:])])})", output)
             count = "shared" if is_shared else f"{sum(array.size for array in arrays):,}"
-            rows.append((path, repr(function).partition("(")[0], ", ".join(members(shapes)), count))
+            rows.append((running().path, repr(function).partition("(")[0], ", ".join(members(shapes)), count))
+
+    def build(trace: ModelTrace, data: Any) -> Any:
+        trace.on_output = note
+        return output_build(model, isinstance(x, tuple))(trace, data)
 
     x = sample_input(input_shape, model.dtype)
-    context = Context(model.dtype, rows=1, local_rows=1, on_output=note)
-    context.constants += members(x)
-    context.call("", model, x)
+    Runner().trace(Request(model, [Rows(1, members(x))], build))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows]
     sizes = {name: array.size for name, array in model.parameters.items()}

@@ -1,5 +1,6 @@
 """What a callback changes holds after a resume, or is refused."""
 
+import inspect
 import json
 import pickle
 import types
@@ -141,6 +142,8 @@ def test_a_callback_may_copy_the_optimizer_and_look_at_the_data():
 
 
 def test_a_checkpoint_cannot_name_a_librarys_function(tmp_path):
+    inspect.signature(np.tanh)  # NumPy then keeps the signature as an attribute of the function
+
     def run():
         objects = new_run(loss=(loss := Scaled(lambda: 1.0)))
         return train(objects, callbacks=[lambda state: setattr(loss, "extra", np.tanh)], checkpoint=tmp_path, epochs=1)

@@ -1,6 +1,5 @@
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import distnet as dn
@@ -66,6 +65,8 @@ def scramble(model):
 def exported(model, shape, folder):
     dn.export_onnx(model, folder / "model.onnx", shape)
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    import onnxruntime
+
     return onnxruntime.InferenceSession(folder / "model.onnx")
 
 

@@ -1,7 +1,6 @@
 """The one way from a graph to something that runs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from ..tensor.graph import Node, ordered
 from . import place
 from .lowering import Hooks, Machine
 from .methods import with_methods
-from .rows import Placement, Share, partitioned
 from .simplify import converted_on_loading, simplified
 
 
@@ -48,6 +46,7 @@ class Program:
         """`on_output` is told each output's place as it is recorded, and returns True to start another tape there."""
         self.inputs: dict[Any, np.ndarray] = dict(given)
         self.tapes: list[Tape] = []
+        self._constants: Mapping[Any, Any] | None = None
         machine = Machine(self.inputs, hooks or Hooks())
         progress = machine.lower(graph, destinations or (None,) * len(graph))
         is_cut = True
@@ -61,15 +60,22 @@ class Program:
 
     def _allocate(self, graph: Sequence[Node]) -> None:
         for leaf in (leaf for leaf in leaves(graph) if leaf.setting not in self.inputs):
-            allocate: Any = empty if leaf.setting[0] == place.DATA else np.empty if leaf.dtype == object else aligned_zeros
+            allocate: Any = (
+                empty if leaf.setting[0] == place.DATA else np.empty if leaf.dtype == object else aligned_zeros
+            )
             self.inputs[leaf.setting] = allocate(leaf.shape, leaf.dtype)
 
-    def set_inputs(self, values: Mapping[Any, Any]) -> None:
-        """Copy in those that the program reads."""
-        inputs = self.inputs
-        for label, value in values.items():
-            if label in inputs:
-                inputs[label][...] = value
+    def set_constants(self, values: Mapping[Any, Any]) -> None:
+        if values is not self._constants:
+            self._constants = values
+            for label in values.keys() & self.inputs.keys():
+                self.inputs[label][...] = values[label]
+
+    def load(self, arrays: Sequence[np.ndarray], data_set: int = 0) -> None:
+        """Copy in, and convert, those of a data set's arrays that the program reads."""
+        for number, array in enumerate(arrays):
+            if (target := self.inputs.get((place.DATA, data_set, number))) is not None:
+                target[...] = array
 
     def run(self) -> None:
         for tape in self.tapes:

@@ -185,10 +185,10 @@ _SPECIAL = {
 }
 
 
-def partitioned(outputs: Sequence[Node], wanted: Sequence[Placement], shares: Sequence[Share]) -> list[Node]:
-    """This rank's part of each output."""
+def partitioned(outputs: Sequence[Node], wanted: Sequence[Placement | None], shares: Sequence[Share]) -> list[Node]:
+    """This rank's part of each output, placed as `wanted`, or for None as it comes."""
     partition, requests = _Partition(shares), list(zip(outputs, wanted, strict=True))
-    by_output: dict[Node, list[Placement]] = {}
+    by_output: dict[Node, list[Placement | None]] = {}
     for output, placement in requests:
         by_output.setdefault(output, []).append(placement)
     for node in ordered(outputs):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tensor import loops, windows
+from ..tensor import loops
 from ..tensor import primitives as p
 from ..tensor.evaluator import value_of
 from ..tensor.graph import BOOL, Node, ordered, rewritten, users_of
@@ -24,7 +24,9 @@ def _broadcast_last(node: Node) -> Node | None:
 
     def smallest(x: Node) -> Node:
         number = p.filling(x)
-        return p.literal(number, x.dtype) if x.shape and number is not None else x.inputs[0] if x.op == "broadcast" else x
+        return (
+            p.literal(number, x.dtype) if x.shape and number is not None else x.inputs[0] if x.op == "broadcast" else x
+        )
 
     operands = tuple(map(smallest, node.inputs))
     if operands == node.inputs:
@@ -57,7 +59,8 @@ def _cast_once(node: Node) -> Node | None:
         return p.cast(x.inputs[0], node.dtype)
     if x.is_map("cast") and x.inputs[0].dtype.kind in "ub" and x.inputs[0].dtype.itemsize < x.dtype.itemsize:
         return p.cast(x.inputs[0], node.dtype)
-    if x.op in ("reshape", "concatenate") and x.dtype.itemsize > node.dtype.itemsize:
+    is_passed_on = x.op in ("reshape", "concatenate") or (x.op == "select" and x.inputs[0].is_map("cast"))
+    if is_passed_on and x.dtype.itemsize > node.dtype.itemsize:
         return Node(x.op, tuple(p.cast(each, node.dtype) for each in x.inputs), x.setting, x.shape, node.dtype)
     return None
 

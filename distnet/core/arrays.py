@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -160,15 +160,11 @@ def numeric_batch(data: Any, name: str) -> Batch:
     return batch
 
 
-def input_types(batch: Batch, dtype: np.dtype) -> tuple[np.dtype, ...]:
-    """What a model of type `dtype` is handed. Integers may be ids, so layers convert them."""
-
-    def kept(given: np.dtype) -> np.dtype:
-        if given.kind == "f" and (given.itemsize not in (4, 8) or not isinstance(batch, tuple)):
-            return dtype
-        return dtype if given.kind == "b" else given.newbyteorder("=")
-
-    return tuple(kept(array.dtype) for array in members(batch))
+def loaded_type(given: np.dtype) -> np.dtype:
+    """The type in which kernels read data, with all its digits."""
+    if given.kind == "f":
+        return np.dtype(np.float32 if given.itemsize <= 4 else np.float64)
+    return np.dtype(np.uint8) if given.kind == "b" else given.newbyteorder("=")
 
 
 def like_batch(batch: Batch, arrays: list[Any]) -> Batch:
@@ -176,8 +172,5 @@ def like_batch(batch: Batch, arrays: list[Any]) -> Batch:
     return tuple(arrays) if isinstance(batch, tuple) else arrays[0]
 
 
-def as_input(data: Any, dtype: np.dtype) -> Batch:
-    """Users' data as kernels read it: contiguous, aligned and in native byte order."""
-    batch = numeric_batch(data, "x")
-    typed = zip(members(batch), input_types(batch, dtype), strict=True)
-    return like_batch(batch, [np.require(array, kind, ("C", "A", "E")) for array, kind in typed])
+def blocks(start: int, stop: int, size: int) -> Iterator[slice]:
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))

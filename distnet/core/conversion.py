@@ -1,7 +1,5 @@
 """Give a model arrays of another type, so that the references and views its layers kept follow."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -9,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..kernels.runtime.workspace import aligned_zeros
-from .tree import Structure, walk
+from .tree import walk
 
 if TYPE_CHECKING:
-    from .function import ParametricFunction
+    from .parametrized import Parametrized
 
 Swaps = dict[int, tuple[np.ndarray, np.ndarray]]  # by the old array's id: it, and the new one
 
@@ -23,7 +21,7 @@ def _copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return copy
 
 
-def _same_view(view: np.ndarray, swaps: Swaps) -> np.ndarray:
+def same_view(view: np.ndarray, swaps: Swaps) -> np.ndarray:
     """What `view` is to the old array that it lies in, of the new one."""
     first, last = np.lib.array_utils.byte_bounds(view)
     for old, new in swaps.values():
@@ -39,7 +37,7 @@ def _same_view(view: np.ndarray, swaps: Swaps) -> np.ndarray:
 def _swapped(value: Any, swaps: Swaps) -> Any:
     """Arrays are found wherever they stand in nested dicts, lists and tuples."""
     if isinstance(value, np.ndarray):
-        return swaps[id(value)][1] if id(value) in swaps else value if value.base is None else _same_view(value, swaps)
+        return swaps[id(value)][1] if id(value) in swaps else value if value.base is None else same_view(value, swaps)
     if type(value) is tuple:
         return tuple(_swapped(item, swaps) for item in value)
     if isinstance(value, dict | list):
@@ -48,18 +46,18 @@ def _swapped(value: Any, swaps: Swaps) -> Any:
     return value
 
 
-def convert(model: ParametricFunction, dtype: np.dtype) -> Swaps:
-    arrays = (*model.parameters.values(), *model.buffers.values())
+def convert(model: Parametrized, dtype: np.dtype) -> Swaps:
+    buffers = (array for _, f in walk(model) if not f.has_exact_buffers for array in f.own_buffers.values())
+    arrays = (*model.parameters.values(), *buffers)
     swaps = {id(old): (old, _copy(old, dtype)) for old in arrays if old.dtype.kind == "f" and old.dtype != dtype}
     for _, function in walk(model):
         _swapped(vars(function), swaps)
         vars(function)["_dtype"] = dtype
-    Structure.version += 1
     return swaps
 
 
 @contextmanager
-def in_float64(model: ParametricFunction) -> Iterator[None]:
+def in_float64(model: Parametrized) -> Iterator[None]:
     """Afterwards the model has its own arrays again, and the buffers' earlier values."""
     types = [(function, function._dtype) for _, function in walk(model)]
     buffers = [(array, array.copy()) for array in model.buffers.values() if array.flags.writeable]
@@ -72,4 +70,3 @@ def in_float64(model: ParametricFunction) -> Iterator[None]:
             vars(function)["_dtype"] = dtype
         for array, values in buffers:
             array[...] = values
-        Structure.version += 1

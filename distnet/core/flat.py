@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .function import ParametricFunction
+from .parametrized import Parametrized
 from .tree import walk
 
 ALIGNMENT = 16  # elements: every parameter starts on a cache line
@@ -33,7 +33,7 @@ class Slot:
 class Layout:
     """The model's arrays are never moved or replaced, so every reference to one stays good."""
 
-    def __init__(self, model: ParametricFunction) -> None:
+    def __init__(self, model: Parametrized) -> None:
         self.dtype, self.size = model.dtype, 0
         self.slots: list[Slot] = []
         frozen = model.frozen
@@ -57,6 +57,11 @@ class Layout:
     def has_own_updates(self) -> bool:
         return bool(self._own_updates)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether each array is laid out as its part of the flat buffers is."""
+        return all(slot.array.dtype == self.dtype and slot.array.flags.carray for slot in self.slots)
+
     def views(self, flat: np.ndarray) -> dict[str, np.ndarray]:
         return {slot.name: slot.view(flat) for slot in self.slots}
 
@@ -79,11 +84,11 @@ class Layout:
         return list(itertools.pairwise(cuts))
 
 
-def _own_updates(model: ParametricFunction, trained: dict[int, str]) -> list[tuple[ParametricFunction, dict[str, str]]]:
+def _own_updates(model: Parametrized, trained: dict[int, str]) -> list[tuple[Parametrized, dict[str, str]]]:
     """The outermost functions that define `update`, with the model's name for each of their own."""
     found = []
     for _, function in walk(model):
-        if getattr(function.update, "__func__", None) is not ParametricFunction.update:
+        if getattr(function.update, "__func__", None) is not Parametrized.update:
             names = {
                 name: trained.pop(id(array)) for name, array in function.parameters.items() if id(array) in trained
             }

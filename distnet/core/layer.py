@@ -1,42 +1,32 @@
-"""The base of the built-in layers, which write their mathematics once, as kernels, in `trace`."""
+"""The base of the layers that a file can name: their settings say which arrays they have."""
 
 import inspect
 import itertools
-from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..kernels.elementwise import assign
-from ..kernels.runtime.tape import empty
 from ..kernels.runtime.workspace import aligned_zeros
-from . import inference
-from .arrays import Batch, as_input, like_batch, map_batch, members, numeric_batch, shape_of
-from .context import Backward, Context
-from .differentiation import differentiate
-from .errors import ShapeError
+from .arrays import Batch, map_batch
 from .function import ParametricFunction
-from .tree import Watched
+from .tracing import in_model_type, running
 
 Shapes = dict[str, tuple[int, ...]]
 _layers_built = itertools.count()
 
 
-class Layer(Watched, ParametricFunction):
-    """A subclass keeps each constructor argument in an attribute of the same name.
+class Layer(ParametricFunction):
+    """A subclass keeps each constructor argument in an attribute of the same name, and writes `compute`."""
 
-    `trace` runs once for each batch shape and is then replayed. So it may read shapes and settings,
-    but touches the arrays' content through kernels alone, and never changes its inputs.
-    """
-
-    is_built_in: ClassVar[bool] = True
+    has_fixed_arrays = True
     input_axes: ClassVar[tuple[str, ...] | None] = None  # None: any; "..." stands for any further axes
-    takes_ids: ClassVar[bool] = False
+    keeps_input_type: ClassVar[bool] = False  # else `compute` gets the model's, which may round the data
     takes_several: ClassVar[bool] = False
     takes_anything: ClassVar[bool] = False  # containers leave the checks to their children
+    keeps_range: ClassVar[tuple[str, ...]] = ()  # the normalizations whose results still are such after this layer
 
-    by_name: ClassVar[dict[str, type["Layer"]]] = {}  # the only classes that a model file can name
+    by_name: ClassVar[dict[str, type[Layer]]] = {}  # the only classes that a model file can name
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -51,6 +41,22 @@ class Layer(Watched, ParametricFunction):
 
     def __init__(self) -> None:
         """Without this, a layer with no settings would take any argument, such as an axis, and ignore it."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A new setting is checked as the constructor would, and must suit the arrays that the layer has."""
+        if isinstance(value, np.ndarray) and vars(self).get("own_parameters", {}).get(name, value) is not value:
+            raise AttributeError(f"to change this parameter, write layer.parameters[{name!r}] = values")
+        if name in vars(self) and name in (settings := self.settings()) and not self.takes_anything:
+            changed = object.__new__(_built_in_kind(type(self)))
+            if self.has_exact_buffers:
+                raise AttributeError(f"{name} follows from the statistics; make a new {type(self).__name__}")
+            changed.__init__(**settings | {name: value})  # type: ignore[misc]
+            if "own_parameters" in vars(self) and changed.shapes() != self.shapes():
+                raise ValueError(
+                    f"{self!r} has its weights already, and {name}={value!r} needs others; make a new layer"
+                )
+            value = getattr(changed, name)
+        super().__setattr__(name, value)
 
     def parameter_shapes(self) -> Shapes:
         return {}
@@ -90,34 +96,32 @@ class Layer(Watched, ParametricFunction):
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        kind = next(base for base in type(self).__mro__ if base.__module__.startswith("distnet."))
-        arguments = list(inspect.signature(kind.__init__).parameters.values())[1:]  # type: ignore[misc]
-        return {a.name: getattr(self, a.name) for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)}
+        return {name: getattr(self, name) for name in _setting_names(_built_in_kind(type(self)))}
 
     def parts(self) -> list[ParametricFunction]:
         """The functions that `from_settings` needs, in order."""
         return []
 
     @classmethod
-    def from_settings(cls, settings: dict[str, Any], parts: list[ParametricFunction]) -> "Layer":
+    def from_settings(cls, settings: dict[str, Any], parts: list[ParametricFunction]) -> Layer:
         return cls(**settings)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.settings().items())})"
 
-    def trace(self, x: Batch, context: Context) -> tuple[Batch, Backward]:
-        raise NotImplementedError
+    def ends_in(self, _normalization: str) -> bool | None:
+        return False if type(self).compute is _built_in_kind(type(self)).compute and not self.is_opaque else None
 
-    def trace_checked(self, x: Batch, context: Context, **fused: Any) -> tuple[Batch, Backward]:
-        if not self.takes_anything:
-            if isinstance(x, tuple) != self.takes_several:
-                wanted = "two or more arrays" if self.takes_several else "one array (dn.Graph routes several)"
-                raise context.shape_error(self, wanted, x)
-            self._check_shape(x, context)
-            x = x if self.takes_ids else map_batch(context.real, x)
-        return self.trace(x, context, **fused)
+    def prepare(self, x: Batch) -> Batch:
+        if self.takes_anything:
+            return x
+        if isinstance(x, tuple) != self.takes_several:
+            wanted = "two or more arrays" if self.takes_several else "one array (dn.Graph routes several)"
+            raise running().shape_error(wanted, x)
+        self._check_shape(x)
+        return x if self.keeps_input_type else map_batch(in_model_type, x)
 
-    def _check_shape(self, x: Batch, context: Context) -> None:
+    def _check_shape(self, x: Batch) -> None:
         """An axis named after an attribute, such as `inputs`, must have that size."""
         if self.input_axes is None:
             return
@@ -127,39 +131,14 @@ class Layer(Watched, ParametricFunction):
         pairs = zip(reversed(fixed), reversed(x.shape), strict=False)
         if not has_rank or any(isinstance(size, int) and size != given for size, given in pairs):
             shown = [size for size in sizes if size != "..." or x.ndim > len(fixed) + 1]
-            raise context.shape_error(self, f"shape (batch, {', '.join(map(str, shown))})", x)
+            raise running().shape_error(f"shape (batch, {', '.join(map(str, shown))})", x)
 
-    def _fitting(self, output: Batch, gradients: Sequence[np.ndarray]) -> Batch:
-        gradient = tuple(gradients) if len(gradients) > 1 else like_batch(output, list(gradients))
-        if shape_of(gradient) != shape_of(output):
-            raise ShapeError(f"{self!r} gave shape {shape_of(output)}, but got a gradient of {shape_of(gradient)}")
-        return gradient
 
-    def gradients(self, x: Any, output_gradient: Any) -> tuple[Batch, dict[str, np.ndarray]]:
-        if not self.is_built_in:
-            return super().gradients(x, output_gradient)
-        dtype = inference.dtype_of(self)
-        x, given = as_input(x, dtype), numeric_batch(output_gradient, "output_gradient")
-        count = len(members(x))
+def _built_in_kind(kind: type) -> type[Layer]:
+    return next(base for base in kind.__mro__ if base.__module__.startswith("distnet."))
 
-        def run(arrays: tuple[np.ndarray, ...], context: Context) -> tuple[np.ndarray, ...]:
-            inputs = arrays[:count]
-            output, backward = self.trace_checked(like_batch(x, list(inputs)), context)
-            found = backward(self._fitting(output, arrays[count:]))
-            pairs = zip(inputs, (None,) * count if found is None else members(found), strict=True)
-            return tuple(assign(empty(array.shape, dtype), 0.0) if part is None else part for array, part in pairs)
 
-        arrays = (*members(x), *(np.require(array, dtype, ("C", "A", "E")) for array in members(given)))
-        results, gradients = differentiate(self, arrays, run, key=(count, isinstance(x, tuple)))
-        return like_batch(x, results), gradients
-
-    def forward(self, x: Batch, context: Context) -> tuple[Batch, Backward]:
-        x = as_input(x, context.dtype)
-        output, backward = self.trace_checked(map_batch(np.array, x) if context.differentiates else x, context)
-
-        def checked_backward(output_gradient: Any) -> Batch:
-            given = members(output_gradient) if isinstance(output, tuple) else (output_gradient,)
-            return backward(self._fitting(output, [np.require(a, context.dtype, ("C", "A", "E")) for a in given]))
-
-        # The caller may change the input or the output in place, and `backward` may need the originals.
-        return map_batch(np.array, output) if context.differentiates else output, checked_backward
+@cache
+def _setting_names(kind: type[Layer]) -> list[str]:
+    arguments = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    return [each.name for each in arguments if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

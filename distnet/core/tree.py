@@ -1,36 +1,19 @@
 """Walk nested functions, and name their arrays: `"2.1.weight"`."""
 
-from __future__ import annotations
-
 import fnmatch
 from collections.abc import Container, Iterable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..tensor.trace import current
 from .errors import ShapeError
 
 if TYPE_CHECKING:
-    from .function import ParametricFunction
+    from .parametrized import Parametrized
 
 
-class Structure:
-    """Counts the changes to any model's layers, settings or arrays that outdate recorded tapes."""
-
-    version = 0
-
-
-class Watched:
-    """An object whose settings are compiled into tapes, so that changing one must outdate them."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, np.ndarray) and getattr(self, "own_parameters", {}).get(name, value) is not value:
-            raise AttributeError(f"to change this parameter, write layer.parameters[{name!r}] = values")
-        Structure.version += name in vars(self)
-        super().__setattr__(name, value)
-
-
-def walk(root: ParametricFunction) -> Iterator[tuple[str, ParametricFunction]]:
+def walk(root: Parametrized) -> Iterator[tuple[str, Any]]:
     """Each function once, parents first, with the prefix of its names: `""`, `"0."`, `"2.1."`."""
     seen, pending = set(), [("", root)]
     while pending:
@@ -38,10 +21,11 @@ def walk(root: ParametricFunction) -> Iterator[tuple[str, ParametricFunction]]:
         if id(function) not in seen:
             seen.add(id(function))
             yield prefix, function
-            pending += [(f"{prefix}{name}.", child) for name, child in reversed(function.children().items())]
+            children = reversed(function.children().items())
+            pending += [(f"{prefix}{name}." if name else prefix, child) for name, child in children]
 
 
-def owned_arrays(root: ParametricFunction, store: str) -> Iterator[tuple[str, ParametricFunction, str, Any]]:
+def owned_arrays(root: Parametrized, store: str) -> Iterator[tuple[str, Any, str, Any]]:
     """Each array once, as its full name, its owner, its name there, and itself."""
     seen = set()
     for prefix, function in walk(root):
@@ -56,6 +40,8 @@ def split_name(name: str, children: Container[str]) -> tuple[str, str]:
     for at, character in enumerate(name):
         if character == "." and name[:at] in children:
             return name[:at], name[at + 1 :]
+    if "" in children:
+        return "", name
     raise KeyError(name)
 
 
@@ -68,22 +54,27 @@ def matching(names: Iterable[str], pattern: str, purpose: str) -> list[str]:
     raise ValueError(f"{purpose}: {pattern!r} matches no parameter; the model has {', '.join(names) or 'none'}")
 
 
+def _as_seen(array: np.ndarray) -> Any:
+    return array if current.trace is None else current.trace.stand_in(array)
+
+
 class NamedArrays(MutableMapping[str, np.ndarray]):
     """A live view of a function's parameters or buffers, its children's included.
 
-    Assigning to a name copies into its array, so that no reference to that array goes stale.
+    Assigning to a name copies into its array, so that no reference to that array goes stale. Under a trace, it
+    holds stand-ins.
     """
 
-    def __init__(self, function: ParametricFunction, store: str) -> None:
+    def __init__(self, function: Parametrized, store: str) -> None:
         self._function, self._store = function, store
         self._own = getattr(function, store)
 
     def _all(self) -> dict[str, np.ndarray]:
-        return {name: array for name, _, _, array in owned_arrays(self._function, self._store)}
+        return {name: _as_seen(array) for name, _, _, array in owned_arrays(self._function, self._store)}
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name in self._own:
-            return self._own[name]
+            return _as_seen(self._own[name])
         children = self._function.children()
         child, rest = split_name(str(name), children)
         if (below := NamedArrays(children[child], self._store).get(rest)) is None:
@@ -91,22 +82,20 @@ class NamedArrays(MutableMapping[str, np.ndarray]):
         return below
 
     def __setitem__(self, name: str, value: Any) -> None:
-        current = self.get(name)
-        if current is value:
+        array = self.get(name)
+        if array is value:
             return
-        if current is None and self._function.is_built_in:
+        if array is None and (self._function.has_fixed_arrays or current.trace):
             raise KeyError(f"there is no {name!r}; the names are {', '.join(self)}")
-        if current is None or any(value is held for held in vars(self._function).values()):
+        if array is None or (not current.trace and any(value is held for held in vars(self._function).values())):
             self._own[name] = value
-            Structure.version += 1
-        elif np.shape(value) != np.shape(current):
-            raise ShapeError(f"{name!r} has shape {np.shape(current)}, and cannot take one of {np.shape(value)}")
+        elif np.shape(value) != np.shape(array):
+            raise ShapeError(f"{name!r} has shape {np.shape(array)}, and cannot take one of {np.shape(value)}")
         else:
-            current[...] = value
+            array[...] = value
 
     def __delitem__(self, name: str) -> None:
         del self._own[name]
-        Structure.version += 1
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._all())

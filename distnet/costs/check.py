@@ -31,11 +31,11 @@ def _slopes(values: np.ndarray, cost: Callable[[], float]) -> np.ndarray:
 
 
 def central_differences(cost: Any, x: Any, y: Any, **settings: Any) -> dict[str, np.ndarray]:
-    dtype = cost.estimator.dtype
-    with in_float64(cost.estimator):
+    dtype = cost.trainable.dtype
+    with in_float64(cost.trainable):
         return {
             name: np.asarray(_slopes(values, lambda: cost.value(x, y, **settings)).mean(0), dtype)
-            for name, values in cost.estimator.parameters.items()
+            for name, values in cost.trainable.parameters.items()
         }
 
 
@@ -66,13 +66,13 @@ class GradientCheck:
 
 
 def check_gradients(
-    cost: Any, x: Any, y: Any, *, sample_weight: Any = None, training: bool = True, tolerance: float = 1e-4
+    cost: Any, x: Any, y: Any = None, *, sample_weight: Any = None, training: bool = True, tolerance: float = 1e-4
 ) -> GradientCheck:
     """Check `cost.gradients`, leaving the model as it was. Each value costs two passes, so keep it small.
 
     At a kink, such as a ReLU whose input is exactly 0, any slope between the left and the right one is right.
     """
-    tolerance, model = real_number("tolerance", tolerance, above=0), cost.estimator
+    tolerance, model = real_number("tolerance", tolerance, above=0), cost.trainable
     if not model.parameters:
         raise ValueError("the model has no parameters to check; put a dn.Dense before the layer")
     settings, errors = {"sample_weight": sample_weight, "training": training}, {}

@@ -1,6 +1,5 @@
 """The losses for classification. They work on logits, so no probability is ever rounded to 0 or 1."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -8,16 +7,15 @@ import numpy as np
 
 from ..core.arguments import flag, real_number
 from ..core.errors import ShapeError
-from ..kernels import functions
-from ..kernels.activations import sigmoid
-from ..kernels.elementwise import apply, formula, update
-from ..kernels.runtime.tape import empty, host
-from ..kernels.softmax import PROBABILITY_TOLERANCE, cross_entropy, softmax
-from ..kernels.vectors import where
-from .loss import BuiltInLoss, Measurement, Shape, batched, gradient_scale
+from ..tensor import special
+from ..tensor.graph import Shape
+from ..tensor.transforms import stop_gradient
+from .loss import Loss, batched, fitted
+
+PROBABILITY_TOLERANCE = 0.02
 
 
-class Classification(BuiltInLoss):
+class Classification(Loss):
     """`class_weights` weighs each class, and the cost is normalised by the global batch's weight.
 
     `Cost` sees whether the model ends in the loss's own normalization; `from_logits` overrides that.
@@ -40,39 +38,24 @@ class Classification(BuiltInLoss):
             if self.normalization == "sigmoid":
                 self._weights_for(2)
 
-    def _weights_for(self, classes: int) -> tuple[float, ...]:
-        if self.class_weights and len(self.class_weights) != classes:
+    def _weights_for(self, classes: int) -> tuple[float, ...] | None:
+        if self.class_weights is not None and len(self.class_weights) != classes:
             raise ShapeError(f"there are {len(self.class_weights)} class_weights, but {classes} classes")
-        return self.class_weights or (1.0,) * classes
+        return self.class_weights
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+    def probabilities(self, logits: Any) -> Any:
         raise NotImplementedError
 
-    def _log_terms(self, estimate: np.ndarray, target: np.ndarray) -> tuple[Any, Any, Any]:
-        """For estimates that are probabilities already: losses, their gradient, and counts."""
+    def value_of_probabilities(self, estimate: Any, target: Any) -> Any:
+        """For estimates whose logits are not to be had. Like `value`, it is NaN for a target that it does not take."""
         raise NotImplementedError
 
-    def measure_probabilities(self, estimate: np.ndarray, target: np.ndarray, rows: int) -> Measurement:
-        shape = estimate.shape if self.normalization == "sigmoid" else (*estimate.shape[:-1], 1)
-        losses, gradient, counts = (empty(each, estimate.dtype) for each in (shape, estimate.shape, shape))
 
-        def compute() -> None:
-            if estimate.size and (estimate.min() < 0 or estimate.max() > 1 + PROBABILITY_TOLERANCE):
-                raise ValueError(
-                    f"{type(self).__name__} expected probabilities, but got {estimate.min()} to {estimate.max()}"
-                )
-            self.check_targets(target, estimate.shape)
-            losses[...], gradient[...], counts[...] = self._log_terms(estimate, target)
-            np.multiply(gradient, gradient_scale(shape, rows), out=gradient)
-
-        host(compute)
-        return Measurement(losses, gradient, counts if self.class_weights else None)
-
-
-def _negative_log(probabilities: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _floored_log(probabilities: Any) -> Any:
+    """The floor leaves room for a weight in the gradient, which keeps pointing away from it."""
     limits = np.finfo(probabilities.dtype)
-    floored = np.clip(probabilities, limits.tiny / limits.eps, 1)  # leaves room for a weight in the gradient
-    return -weights * np.log(floored), -weights / floored
+    lift = np.maximum(float(limits.tiny / limits.eps) - probabilities, 0)
+    return np.log(probabilities + stop_gradient(lift))
 
 
 class CrossEntropy(Classification):
@@ -116,41 +99,39 @@ class CrossEntropy(Classification):
                 f"so labels run from 0 to {estimate[-1] - 1}"
             )
 
-    def measure(self, estimate: np.ndarray, target: np.ndarray, rows: int) -> Measurement:
-        weights = np.array(self._weights_for(estimate.shape[-1]), estimate.dtype)
-        scale = gradient_scale(estimate.shape[:-1], rows)
-        losses, counts, gradient = cross_entropy(estimate, target, weights, self.label_smoothing, scale)
-        return Measurement(losses, gradient, counts if self.class_weights else None)
+    def _wanted(self, estimate: Any, target: Any) -> tuple[Any, Any]:
+        """The targets as probabilities, and whether each row's is valid."""
+        target, classes = fitted(self, estimate, target), estimate.shape[-1]
+        if target.shape == estimate.shape:
+            is_whole = abs(target.sum(-1, keepdims=True) - 1) <= PROBABILITY_TOLERANCE
+            return target, is_whole & (target.min(-1, keepdims=True) >= 0)
+        labels = target[..., None]
+        wanted = (labels == np.arange(classes)).astype(estimate.dtype)
+        return wanted, (labels >= 0) & (labels < classes) & (labels == np.floor(labels))
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return softmax(logits)
+    def _negative_sum(self, logarithms: Any, target: Any) -> Any:
+        (wanted, is_valid), classes = self._wanted(logarithms, target), logarithms.shape[-1]
+        if self.label_smoothing:
+            wanted = wanted * (1 - self.label_smoothing) + self.label_smoothing / classes
+        if self.class_weights is not None:
+            wanted = wanted * np.array(self.class_weights)
+        # A class that is not wanted may have a logit of minus infinity.
+        return np.where(is_valid, -special.strong_multiply(wanted, logarithms).sum(-1, keepdims=True), np.nan)
 
-    def _log_terms(self, estimate: np.ndarray, target: np.ndarray) -> tuple[Any, Any, Any]:
-        classes = estimate.shape[-1]
-        wanted = target if target.shape == estimate.shape else target[..., None] == np.arange(classes)
-        weights = np.array(self._weights_for(classes))
-        losses, gradient = _negative_log(
-            estimate, weights * (wanted * (1 - self.label_smoothing) + self.label_smoothing / classes)
-        )
-        return (
-            losses.sum(-1, keepdims=True),
-            gradient,
-            (weights * wanted).sum(-1, keepdims=True) / wanted.sum(-1, keepdims=True),
-        )
+    def value(self, estimate: Any, target: Any) -> Any:
+        return self._negative_sum(special.log_softmax(estimate), target)
 
+    def value_of_probabilities(self, estimate: Any, target: Any) -> Any:
+        return self._negative_sum(_floored_log(estimate), target)
 
-def _binary_weights(target: Any, smoothing: Any, negative: Any, positive: Any) -> Any:
-    """The weights of the losses for a yes and for a no, and the element's count."""
-    smooth = target * (1 - smoothing) + 0.5 * smoothing
-    return positive * smooth, negative * (1 - smooth), negative + (positive - negative) * target
+    def counts(self, estimate: Any, target: Any) -> Any:
+        if self.class_weights is None:
+            return None
+        wanted = self._wanted(estimate, target)[0]
+        return (wanted * np.array(self.class_weights)).sum(-1, keepdims=True) / wanted.sum(-1, keepdims=True)
 
-
-@formula
-def _binary_terms(logit: Any, target: Any, scale: Any, *settings: Any) -> Any:
-    yes, no, count = _binary_weights(target, *settings)
-    loss = yes * functions.softplus(-logit) + no * functions.softplus(logit)
-    gradient = no * functions.sigmoid(logit) - yes * functions.sigmoid(-logit)
-    return where((target >= 0) & (target <= 1), loss, math.nan), scale * gradient, count
+    def probabilities(self, logits: Any) -> Any:
+        return special.softmax(logits)
 
 
 class BinaryCrossEntropy(Classification):
@@ -165,16 +146,23 @@ class BinaryCrossEntropy(Classification):
         if (wrong := (target < 0) | (target > 1)).any():
             raise ValueError(f"BinaryCrossEntropy takes targets from 0 to 1, and {target[wrong][0]:g} is out of range")
 
-    def measure(self, estimate: np.ndarray, target: np.ndarray, rows: int) -> Measurement:
-        losses, gradient, counts = outputs = tuple(empty(estimate.shape, estimate.dtype) for _ in range(3))
-        scale = gradient_scale(estimate.shape, rows)
-        update(_binary_terms, outputs, estimate, target, scale, self.label_smoothing, *self._weights_for(2))
-        return Measurement(losses, gradient, counts if self.class_weights else None)
+    def _weighed(self, if_yes: Any, if_no: Any, target: Any) -> Any:
+        target, (negative, positive) = fitted(self, if_yes, target), self._weights_for(2) or (1.0, 1.0)
+        smooth = target * (1 - self.label_smoothing) + 0.5 * self.label_smoothing
+        losses = special.strong_multiply(if_yes, positive * smooth) + special.strong_multiply(
+            if_no, negative * (1 - smooth)
+        )
+        return np.where((target >= 0) & (target <= 1), losses, np.nan)
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return apply(sigmoid, logits, 0.0)
+    def value(self, estimate: Any, target: Any) -> Any:
+        return self._weighed(special.softplus(-estimate), special.softplus(estimate), target)
 
-    def _log_terms(self, estimate: np.ndarray, target: np.ndarray) -> tuple[Any, Any, Any]:
-        yes, no, counts = _binary_weights(target, self.label_smoothing, *self._weights_for(2))
-        (yes_loss, yes_slope), (no_loss, no_slope) = _negative_log(estimate, yes), _negative_log(1 - estimate, no)
-        return yes_loss + no_loss, yes_slope - no_slope, counts
+    def value_of_probabilities(self, estimate: Any, target: Any) -> Any:
+        return self._weighed(-_floored_log(estimate), -_floored_log(1 - estimate), target)
+
+    def counts(self, estimate: Any, target: Any) -> Any:
+        weights = self._weights_for(2)
+        return None if weights is None else weights[0] + (weights[1] - weights[0]) * target
+
+    def probabilities(self, logits: Any) -> Any:
+        return special.sigmoid(logits)

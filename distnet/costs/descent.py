@@ -7,50 +7,54 @@ import numpy as np
 
 from ..core.errors import NonFiniteError, ShapeError
 from ..core.flat import Layout
-from ..core.function import ParametricFunction
-from ..core.tree import Structure, walk
+from ..core.parametrized import Parametrized
+from ..core.snapshot import Snapshot
+from ..core.tree import walk
 from ..kernels.elementwise import identity
 from ..kernels.runtime.tape import Tape
 from ..kernels.runtime.workspace import Workspace, aligned_zeros
 from ..kernels.totals import total
 from ..optimizers.optimizer import Optimizer
 from ..optimizers.updater import Piece, Updater
-from .regularizers import Regularizer
+from .regularizers import as_regularizer
 
-Regularizers = Mapping[str, Sequence[Regularizer]]
+Regularizers = Mapping[str, Sequence[Any]]
 
 
 def _conditions(optimizer: Optimizer, gradients: Mapping[str, Any], regularizers: Regularizers) -> Any:
     state = [id(array) for arrays in optimizer.state.values() for array in arrays.values()]
     kind = id(optimizer), optimizer.state_names, optimizer.clip_norm is None
-    return Structure.version, kind, state, list(gradients), [(name, *each) for name, each in regularizers.items()]
+    return kind, state, list(gradients), [(name, *each) for name, each in regularizers.items()]
 
 
 class Descent:
     def __init__(
-        self, model: ParametricFunction, optimizer: Optimizer, gradients: Mapping[str, Any], regularizers: Regularizers
+        self, model: Parametrized, optimizer: Optimizer, gradients: Mapping[str, Any], regularizers: Regularizers
     ) -> None:
+        self.model = model
         optimizer.attach(model)
         if unknown := sorted(gradients.keys() - model.parameters.keys()):
             raise KeyError(f"there is no parameter {unknown[0]!r}; the names are {', '.join(model.parameters)}")
         layout = Layout(model)
-        # Users' layers may hold arrays in any layout, and may swap them unseen.
-        self._is_in_place = not layout.has_own_updates and all(each.is_built_in for _, each in walk(model))
+        self._is_in_place = not layout.has_own_updates and layout.is_plain
         self._optimizer, self._layout, self._pieces = optimizer, layout, []
         for slot in (slot for slot in layout.slots if slot.name in gradients):
             weights = slot.array if self._is_in_place else np.array(slot.array, layout.dtype, order="C")
             gradient = aligned_zeros(weights.shape, layout.dtype)
             state = optimizer.state_of(slot.name, weights.shape, layout.dtype)
-            self._pieces.append(Piece(slot.name, weights, gradient, gradient, state, regularizers.get(slot.name, ())))
+            own = [as_regularizer(each) for each in regularizers.get(slot.name, ())]
+            self._pieces.append(Piece(slot.name, weights, gradient, gradient, state, own))
         self._sums, self._sum_each = np.zeros((len(self._pieces), 1)), Tape(Workspace())
         with self._sum_each.recording(run=False):
             for piece, out in zip(self._pieces, self._sums, strict=True):
                 total(identity, piece.gradient, out)
         self._updater = Updater(optimizer, self._pieces, layout.dtype)
+        holders = (each for listed in regularizers.values() for each in listed)
+        self._snapshot = Snapshot([*(function for _, function in walk(model)), *holders])
         self._conditions = _conditions(optimizer, gradients, regularizers)
 
     def still_fits(self, optimizer: Optimizer, gradients: Mapping[str, Any], regularizers: Regularizers) -> bool:
-        is_whole = optimizer._split_by is None
+        is_whole = optimizer._split_by is None and self._snapshot.holds()
         return self._is_in_place and is_whole and self._conditions == _conditions(optimizer, gradients, regularizers)
 
     def step(self, gradients: Mapping[str, Any]) -> None:
@@ -62,8 +66,8 @@ class Descent:
         if not (is_finite := np.isfinite(self._sums)).all():
             name = self._pieces[is_finite.argmin()].name
             raise NonFiniteError(f"the gradient of {name!r} holds NaN or infinity; no weight was changed")
+        self._updater.look_again()
         self._updater.apply(1.0)
         if not self._is_in_place:
             self._layout.store({piece.name: piece.weights for piece in self._pieces})
         self._optimizer.step += 1
-        self._updater.raise_failure()

@@ -1,46 +1,47 @@
 """The loss protocol, and the losses for regression."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..core.arguments import real_number
 from ..core.errors import ShapeError
-from ..core.foreign import own_copy
+from ..core.function import ParametricFunction
 from ..core.settings import describe
-from ..core.tree import Watched
-from ..kernels.elementwise import formula, update
-from ..kernels.functions import sign
-from ..kernels.runtime.tape import empty, host
-from ..kernels.vectors import maximum, minimum
-
-Shape = tuple[int, ...]
-
-
-@dataclass
-class Measurement:
-    """The cost is `losses.sum() / counts.sum()`, where no counts means all ones."""
-
-    losses: np.ndarray
-    gradient: np.ndarray  # of losses.sum() / losses[0].size / rows
-    counts: np.ndarray | None = None
+from ..tensor.graph import Shape
 
 
 class Loss:
-    """A subclass writes `value` and `gradient`. The library averages, weights and shares them."""
+    """A subclass writes `value` in NumPy. distnet differentiates, averages, weights and shares it.
+
+    It may set `self.parameters`, which are then trained with the model's. Where `value` cannot be traced, the
+    subclass writes `gradient` too.
+    """
 
     # Set to False for targets that need not have the estimate's shape, such as labels.
     matching_shapes: ClassVar[bool] = True
 
-    def value(self, estimate: np.ndarray, target: np.ndarray) -> np.ndarray:
+    def value(self, estimate: Any, target: Any) -> Any:
         """The loss of each row, or of each element, with the batch axis first."""
         raise NotImplementedError(f"{type(self).__name__} must define value(estimate, target)")
 
     def gradient(self, estimate: np.ndarray, target: np.ndarray) -> np.ndarray:
         """The derivative of `value(estimate, target).sum()` by the estimate."""
-        raise NotImplementedError(f"{type(self).__name__} must define gradient(estimate, target)")
+        estimate, target = np.asarray(estimate), np.asarray(target)
+        function = _Valued(self).astype(np.result_type(estimate, np.float32))
+        x = estimate, target.reshape(self.target_shape(estimate.shape, target.shape))
+        return function.gradients(x, np.ones_like(function.output(x)))[0][0]
+
+    def counts(self, _estimate: Any, _target: Any) -> Any:
+        """What each value counts for in the mean, or None for 1."""
+        return None
+
+    @property
+    def brings_gradient(self) -> bool:
+        """Whether the class that writes `value` writes `gradient` too, or a later one does."""
+        written = (vars(kind).keys() & {"value", "gradient"} for kind in type(self).__mro__ if kind is not Loss)
+        return "gradient" in next(filter(None, written), ())
 
     def target_type(self, given: np.dtype, model: np.dtype) -> np.dtype:
         return np.dtype(np.int64) if given.kind in "iu" and not self.matching_shapes else model
@@ -49,9 +50,10 @@ class Loss:
         """The shape to read the targets in. Raises if they cannot belong to such estimates."""
         if not self.matching_shapes or target == estimate:
             return target
-        if (*target, 1) == estimate or (target == (*estimate, 1) and len(estimate) == 1):
+        if _lacks_last_axis(estimate, target):
             return estimate
-        hint = "" if isinstance(self, BuiltInLoss) else " (a loss that expects this sets matching_shapes = False)"
+        is_own = not type(self).__module__.startswith("distnet.")
+        hint = " (a loss that expects this sets matching_shapes = False)" * is_own
         raise ShapeError(
             f"the model gives shape {batched(estimate)}, but the targets have shape {batched(target)}{hint}"
         )
@@ -59,101 +61,93 @@ class Loss:
     def check_targets(self, target: np.ndarray, estimate: Shape) -> None:
         """Raise if the loss is not defined for these values."""
 
-    def measure(self, estimate: np.ndarray, target: np.ndarray, rows: int) -> Measurement:
-        """Launch what computes the losses of some of a batch's `rows` rows, so that a tape can record it."""
-
-        def values() -> np.ndarray:
-            losses = np.asarray(self.value(own_copy(estimate), own_copy(target)))
-            if losses.shape[:1] != estimate.shape[:1]:
-                raise ShapeError(f"{type(self).__name__}.value must give a loss for each row, not shape {losses.shape}")
-            return losses
-
-        first = [values()]
-        result = Measurement(empty(first[0].shape, estimate.dtype), empty(estimate.shape, estimate.dtype))
-        scale = gradient_scale(result.losses.shape, rows)
-
-        def compute() -> None:
-            result.losses[...] = first.pop() if first else values()
-            gradient = self.gradient(own_copy(estimate), own_copy(target))
-            if np.shape(gradient) != estimate.shape:
-                raise ShapeError(
-                    f"{type(self).__name__}.gradient must have shape {estimate.shape}, not {np.shape(gradient)}"
-                )
-            np.multiply(gradient, scale, out=result.gradient)
-
-        host(compute)
-        return Measurement(result.losses, result.gradient)
-
     def __repr__(self) -> str:
         return describe(self)
+
+
+def _lacks_last_axis(estimate: Shape, target: Shape) -> bool:
+    return (*target, 1) == estimate or (target == (*estimate, 1) and len(estimate) == 1)
 
 
 def batched(shape: Shape) -> str:
     return f"({', '.join(['batch', *map(str, shape[1:])])}{',' * (len(shape) == 1)})"
 
 
-def gradient_scale(losses: Shape, rows: int) -> float:
-    return 1 / max(1, rows * math.prod(losses[1:]))
+class _Valued(ParametricFunction):
+    def __init__(self, loss: Loss) -> None:
+        self.loss = loss
+
+    def compute(self, x: Any) -> Any:
+        return self.loss.value(*x)
 
 
-class BuiltInLoss(Watched, Loss):
-    """Writes `measure` as kernels; `value` and `gradient` follow from it."""
+class WithOwnGradient(ParametricFunction):
+    """A loss that writes `gradient`, as an opaque layer from `(estimate, target)` to its values."""
 
-    def __init_subclass__(cls) -> None:
-        if vars(cls).keys() & {"value", "gradient"}:
-            raise TypeError("to write value and gradient, subclass dn.Loss; it may call a built-in loss's")
+    def __init__(self, loss: Loss) -> None:
+        self.loss = loss
 
-    def _measured(self, estimate: Any, target: Any) -> Measurement:
-        estimate = np.ascontiguousarray(estimate, np.result_type(np.asarray(estimate), np.float32))
-        shape = self.target_shape(estimate.shape, np.shape(target))
-        return self.measure(estimate, np.ascontiguousarray(target, estimate.dtype).reshape(shape), 1)
+    def output(self, x: Any) -> Any:
+        losses = np.asarray(self.loss.value(*x))
+        if losses.shape[:1] != x[0].shape[:1]:
+            raise ShapeError(f"{self!r}.value must give a loss for each row, not shape {losses.shape}")
+        return losses.astype(x[0].dtype)
 
-    def value(self, estimate: np.ndarray, target: np.ndarray) -> np.ndarray:
-        return self._measured(estimate, target).losses
+    def gradients(self, x: Any, output_gradient: Any) -> Any:
+        shape, gradient = x[0].shape, self.loss.gradient(*x)
+        if np.shape(gradient) != shape:
+            raise ShapeError(f"{self!r}.gradient must have shape {shape}, not {np.shape(gradient)}")
+        weights = output_gradient
+        while weights.shape != shape[: weights.ndim]:
+            weights = weights.mean(-1)
+        weights = weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim))
+        return (np.where(weights == 0, 0, gradient) * weights, None), {}
 
-    def gradient(self, estimate: np.ndarray, target: np.ndarray) -> np.ndarray:
-        measured = self._measured(estimate, target)
-        return measured.gradient * math.prod(measured.losses.shape[1:])
-
-
-class _Regression(BuiltInLoss):
-    terms: ClassVar[Any]  # (estimate, target, scale, delta) -> loss, scale * gradient
-    delta = 0.0
-
-    def measure(self, estimate: np.ndarray, target: np.ndarray, rows: int) -> Measurement:
-        outputs = empty(estimate.shape, estimate.dtype), empty(estimate.shape, estimate.dtype)
-        update(self.terms, outputs, estimate, target, gradient_scale(estimate.shape, rows), self.delta)
-        return Measurement(*outputs)
+    def __repr__(self) -> str:
+        return type(self.loss).__name__
 
 
-class MSE(_Regression):
+class FunctionLoss(Loss):
+    """A plain function `(estimate, target) -> losses`. Targets `(n,)` suit estimates `(n, 1)`; others are left alone."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.value = function  # type: ignore[method-assign]
+
+    def target_type(self, given: np.dtype, model: np.dtype) -> np.dtype:
+        return given
+
+    def target_shape(self, estimate: Shape, target: Shape) -> Shape:
+        return estimate if _lacks_last_axis(estimate, target) else target
+
+    def __repr__(self) -> str:
+        return describe(self.value)
+
+
+class MSE(Loss):
     """The mean of (estimate - target)² over all elements."""
 
-    @staticmethod
-    @formula
-    def terms(estimate: Any, target: Any, scale: Any, _delta: Any) -> Any:
-        error = estimate - target
-        return error * error, 2 * scale * error
+    def value(self, estimate: Any, target: Any) -> Any:
+        return np.square(estimate - fitted(self, estimate, target))
 
 
-class MAE(_Regression):
+class MAE(Loss):
     """The mean of |estimate - target| over all elements."""
 
-    @staticmethod
-    @formula
-    def terms(estimate: Any, target: Any, scale: Any, _delta: Any) -> Any:
-        return abs(estimate - target), scale * sign(estimate - target)
+    def value(self, estimate: Any, target: Any) -> Any:
+        return abs(estimate - fitted(self, estimate, target))
 
 
-class Huber(_Regression):
+class Huber(Loss):
     """Half the squared error up to `delta`, and a straight line beyond."""
 
     def __init__(self, delta: float = 1.0) -> None:
         self.delta = real_number("delta", delta, above=0)
 
-    @staticmethod
-    @formula
-    def terms(estimate: Any, target: Any, scale: Any, delta: Any) -> Any:
-        error = estimate - target
-        clipped = minimum(maximum(error, -delta), delta)
-        return clipped * (error - 0.5 * clipped), scale * clipped
+    def value(self, estimate: Any, target: Any) -> Any:
+        size = abs(error := estimate - fitted(self, estimate, target))
+        return np.where(size <= self.delta, 0.5 * np.square(error), self.delta * (size - 0.5 * self.delta))
+
+
+def fitted(loss: Loss, estimate: Any, target: Any) -> Any:
+    """The targets in the shape that the loss reads them in."""
+    return np.reshape(target, loss.target_shape(np.shape(estimate), np.shape(target)))

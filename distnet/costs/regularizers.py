@@ -1,25 +1,31 @@
 """Penalties and constraints on one parameter."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..core.arguments import real_number
+from ..core.arguments import instance, real_number
 from ..core.errors import ShapeError
+from ..core.parametrized import Parametrized
+from ..core.running import Request, Runner, Traced
 from ..core.settings import describe
-from ..core.tree import Watched
+from ..core.tracing import ModelTrace, Rows
+from ..core.tree import matching
 from ..kernels.elementwise import Summed, formula, multiply, sum_columns, update
 from ..kernels.functions import sign, sqrt
 from ..kernels.runtime.tape import empty, host
 from ..kernels.totals import square
 from ..kernels.vectors import minimum
+from ..tensor import primitives as p
+from ..tensor.operands import node_of
 
 
 class Regularizer:
     """A subclass writes `gradient`, for a penalty, or `project`, for a constraint, or both."""
 
     elementwise: ClassVar[bool] = False  # if true, it may be given any flat slice of a parameter
-    is_built_in: ClassVar[bool] = False
+    runs_in_python: ClassVar[bool] = True
 
     def gradient(self, weights: np.ndarray) -> Any:
         """What to add to the parameter's gradient, once a step."""
@@ -27,6 +33,9 @@ class Regularizer:
 
     def project(self, weights: np.ndarray) -> None:
         """Change the parameter in place after each step."""
+
+    def look_again(self) -> None:
+        """What it reads from outside may have changed."""
 
     def trace_gradient(self, weights: np.ndarray, gradient: np.ndarray) -> None:
         def add() -> None:
@@ -44,8 +53,52 @@ class Regularizer:
         return describe(self)
 
 
-class _BuiltIn(Watched, Regularizer):
-    is_built_in = True
+class _Penalized(Regularizer):
+    """A plain function of one parameter, whose summed result is its penalty."""
+
+    def __init__(self, penalty: Callable[[Any], Any]) -> None:
+        self.penalty, self._runner = penalty, Runner()
+        self._traced: Traced | None = None
+
+    def look_again(self) -> None:
+        self._traced = None
+
+    def gradient(self, weights: np.ndarray) -> Any:
+        def build(trace: ModelTrace, data: Any) -> Any:
+            source = data[0][0][0]
+            node, penalty = source.node, node_of(trace.run(None, self.penalty, source.copy()))
+            return [(trace.gradients([penalty], [p.full(penalty.shape, 1, penalty.dtype)], [node])[0], "whole")], None
+
+        if self._traced is None:
+            request = Request(Parametrized().astype(weights.dtype), [Rows(1, [weights[None]])], build)
+            self._traced = self._runner.traced(None, request)
+        return self._runner.run(self._traced, [weights[None]])[0]
+
+    def __repr__(self) -> str:
+        return describe(self.penalty)
+
+
+def checked_regularizers(given: Any, model: Parametrized) -> dict[str, list[Any]]:
+    """A list for each parameter's name, from a mapping of names or globs to one or several."""
+    if not isinstance(given, Mapping | None):
+        raise TypeError('regularizers must map names to regularizers, as in {"*.weight": dn.L2(1e-4)}')
+    found: dict[str, list[Any]] = {}
+    parameters = model.parameters.copy() if given else {}
+    for pattern, listed in (given or {}).items():
+        for each in listed if isinstance(listed, list | tuple) else [listed]:
+            if isinstance(each, type | Parametrized) or not callable(each):
+                instance("a regularizer", each, Regularizer, "dn.L2(1e-4), or a function of the weights")
+            for name in matching(parameters, pattern, "regularizers"):
+                found.setdefault(name, []).append(each)
+    return found
+
+
+def as_regularizer(given: Any) -> Regularizer:
+    return given if isinstance(given, Regularizer) else _Penalized(given)
+
+
+class _AsKernels(Regularizer):
+    runs_in_python = False
 
     def __init_subclass__(cls) -> None:
         if vars(cls).keys() & {"gradient", "project"}:
@@ -66,7 +119,7 @@ class _BuiltIn(Watched, Regularizer):
         pass
 
 
-class _Penalty(_BuiltIn):
+class _Penalty(_AsKernels):
     elementwise = True
     add_penalty: ClassVar[Any]
 
@@ -100,7 +153,7 @@ def _shrink_factor(squares: Any, limit: Any) -> Any:
     return minimum(limit / sqrt(squares), 1)
 
 
-class MaxNorm(_BuiltIn):
+class MaxNorm(_AsKernels):
     """After each step, shrink the weights into each output (the last axis) to a norm of at most `limit`."""
 
     def __init__(self, limit: float) -> None:

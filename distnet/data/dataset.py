@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core.arrays import Batch, is_several, unmasked
 from ..core.errors import MismatchError
+from ..core.form import Form
 from ..core.matching import known_names, matched
 from ..core.names import Names, as_table, names_of
 from ..core.weights import shape_with_rows, without_masks
@@ -127,13 +128,11 @@ class Dataset:
 
     def unpack(self, arrays: Any) -> tuple[Batch, Any, Any]:
         """`(x, y, sample_weight)` from the arrays of some rows."""
-        count = self.input_count
-        x = tuple(arrays[:count]) if self.has_several else arrays[0]
-        return (
-            x,
-            arrays[count] if self.has_targets else None,
-            arrays[-1] if len(arrays) > count + self.has_targets else None,
-        )
+        return self.form.unpack(arrays)
+
+    @property
+    def form(self) -> Form:
+        return Form(self.input_count, self.has_several, int(self.has_targets))
 
     def in_memory(self) -> list[np.ndarray | None]:
         """For each source, its array if that can be checked whole at little cost. It may be masked."""

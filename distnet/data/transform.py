@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import map_batch, members, numeric_batch, numeric_or_masked
-from ..core.context import Context
+from ..core.opaque import ForwardContext
 from ..core.weights import cleared, collapsed, weights_like, without_masks
 from ..kernels.randomness import derive_key
+from ..tensor.opaque import RowsHere
 from .dataset import Dataset
 from .feed import Part
 from .moving import moved_weights
@@ -22,8 +23,8 @@ class RowRandom:
     """Each call draws for every row at once: the result has shape `(rows, *shape)`."""
 
     def __init__(self, seed: int, step: int, first_row: int, rows: int) -> None:
-        place = np.array([derive_key("transform", seed), step, first_row])
-        self._context, self._rows = Context(np.dtype(np.float64), place=place, local_rows=rows), rows
+        here, key = RowsHere(rows, rows, 0, first_row, None), derive_key("transform", seed)
+        self._context, self._rows = ForwardContext(np.dtype(np.float64), here, key=key, step=step), rows
 
     def uniform(self, low: float = 0.0, high: float = 1.0, shape: tuple[int, ...] = ()) -> np.ndarray:
         return low + (high - low) * self._context.random((self._rows, *np.atleast_1d(shape).astype(int).tolist()))

@@ -12,7 +12,6 @@ from ..layers.convolution import Convolution
 from ..layers.dense import Dense
 from ..layers.dropout import Dropout
 from ..layers.embedding import Embedding
-from ..layers.windows import Windows
 
 
 class Writer:

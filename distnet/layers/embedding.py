@@ -5,17 +5,16 @@ from typing import Any
 import numpy as np
 
 from ..core.arguments import whole_number
-from ..core.context import Backward, Context
 from ..core.layer import Layer, Shapes
-from ..kernels.elementwise import assign
-from ..kernels.lookup import add_rows, take_rows
-from ..kernels.runtime.tape import empty, host
+from ..tensor import primitives as p
+from ..tensor.array import Array
+from ..tensor.graph import INT
 
 
 class Embedding(Layer):
     """y = weight[ids], from whole numbers `(batch, ...)` to `(batch, ..., size)`."""
 
-    takes_ids = True
+    keeps_input_type = looks_up_ids = True
 
     def __init__(self, categories: int, size: int) -> None:
         self.categories = whole_number("categories", categories)
@@ -27,20 +26,10 @@ class Embedding(Layer):
     def starting_values(self, random: np.random.Generator) -> dict[str, Any]:
         return {"weight": random.standard_normal((self.categories, self.size), np.float32)}
 
-    def trace(self, x: np.ndarray, context: Context) -> tuple[np.ndarray, Backward]:
-        weight, count, name = self.own_parameters["weight"], self.categories, repr(self)
-        ids, y = empty(x.shape, np.int64), empty((*x.shape, self.size), context.dtype)
-
-        def check_ids() -> None:
-            is_whole = x.dtype.kind != "f" or (x == np.floor(x)).all()
-            if x.size and not (is_whole and x.min() >= 0 and x.max() < count):
-                wrong = x[(x < 0) | (x >= count) | (x != np.floor(x))][0]
-                raise ValueError(f"{name} takes whole numbers from 0 to {count - 1}, but got {wrong}")
-            ids[...] = x
-
-        def backward(gradient: np.ndarray) -> None:
-            context.write_gradient(weight, lambda out: add_rows(assign(out, 0.0), ids, gradient))
-
-        host(check_ids)
-        take_rows(context.value(weight), ids, y)
-        return y, backward
+    def compute(self, x: Any) -> Any:
+        is_wrong = (x < 0) | (x >= self.categories)
+        is_wrong = is_wrong | (x != np.floor(x)) if x.dtype.kind == "f" else is_wrong
+        message = f"{self!r} takes whole numbers from 0 to {self.categories - 1}, but got {{}}"
+        ids = p.cast(p.checked(x.node, is_wrong.node, ValueError, message), INT)
+        table = self.parameters["weight"][None].node
+        return Array(p.gather(table, p.reshape(ids, (1, x.size)))).reshape(*x.shape, self.size)

@@ -1,23 +1,15 @@
 """Networks of parametric functions: any acyclic graph, a chain, and a chain with a shortcut."""
 
-import copy
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from ..core.arguments import instance, whole_number
 from ..core.arrays import Batch, members
-from ..core.context import Backward, Context
 from ..core.function import Node, ParametricFunction
 from ..core.layer import Layer
-from ..kernels.elementwise import add, apply
-from .activations import Activation, Identity
+from ..core.tracing import running
 from .affine import Affine
-from .convolution import Convolution
 from .merging import Add
-from .pooling import Pool
-from .shaping import Flatten, Reshape
 
 
 class Input(Node):
@@ -27,7 +19,7 @@ class Input(Node):
         super().__init__()
 
 
-@dataclass
+@dataclass(frozen=True)
 class Step:
     """One use of a function. Values are numbered: first the inputs, then one for each step."""
 
@@ -35,11 +27,10 @@ class Step:
     function: ParametricFunction
     sources: tuple[int, ...]
     result: int
-    fused: dict[str, Any] = field(default_factory=dict)
 
 
 class Network(Layer):
-    """Runs `steps` in order, and their backwards in reverse. Subclasses say what the steps are."""
+    """Runs `steps` in order. Subclasses say what the steps are."""
 
     takes_anything = True
     input_count = 1
@@ -78,67 +69,26 @@ class Network(Layer):
         network._connect(steps, tuple(settings["results"]))
         return network
 
-    def without_final(self, normalization: str) -> ParametricFunction | None:
-        if not self.is_built_in or not self.steps or self.results != (self.steps[-1].result,):
+    def ends_in(self, normalization: str) -> bool | None:
+        if super().ends_in(normalization) is None:
             return None
-        # A sigmoid gives the same values before and after a change of shape.
-        neutral = (Identity, Flatten, Reshape) if normalization == "sigmoid" else (Identity,)
-        index = len(self.steps) - 1
-        while index and type(self.steps[index].function) in neutral:
-            index -= 1
-            if self.steps[index + 1].sources != (self.steps[index].result,):
-                return None
-        last = self.steps[index]
-        if (inner := last.function.without_final(normalization)) is None:
-            return None
-        shorter = copy.copy(self)
-        vars(shorter)["steps"] = [replace(step, function=inner) if step is last else step for step in self.steps]
-        return shorter
+        verdicts: dict[int, bool | None] = dict.fromkeys(range(self.input_count), False)
+        for step in self.steps:
+            verdict = step.function.ends_in(normalization)
+            if verdict is False and normalization in getattr(step.function, "keeps_range", ()):
+                before = {verdicts[source] for source in step.sources}
+                verdict = before.pop() if len(before) == 1 else None
+            verdicts[step.result] = verdict
+        return verdicts[self.results[0]]
 
-    def _fused_steps(self, context: Context) -> Iterator[Step]:
-        """Fold an activation, and then a max pool, into the product before them."""
-        uses = Counter((*self.results, *(source for step in self.steps for source in step.sources)))
-        pending = self.steps[::-1]
-
-        def sole_user(value: int, kind: type) -> Any:
-            follows = pending and pending[-1].sources == (value,) and uses[value] == 1
-            function = pending[-1].function if follows else None
-            return function if function is not None and function.is_built_in and isinstance(function, kind) else None
-
-        while pending:
-            first = pending.pop()
-            step = Step(first.name, first.function, first.sources, first.result)
-            if isinstance(step.function, Affine) and step.function.is_built_in and not context.on_output:
-                if (activation := sole_user(step.result, Activation)) and activation.is_fusable:
-                    step.fused["activation"], step.result = activation, pending.pop().result
-                pool = sole_user(step.result, Pool) if isinstance(step.function, Convolution) else None
-                if pool and pool.takes_largest:
-                    step.fused["pool"], step.result = (pending[-1].name, pool), pending.pop().result
-            yield step
-
-    def trace(self, x: Batch, context: Context) -> tuple[Batch, Backward]:
+    def compute(self, x: Batch) -> Batch:
+        trace = running()
         if self.input_count > 1 and len(members(x)) != self.input_count:
-            raise context.shape_error(self, f"a tuple of {self.input_count} arrays", x)
+            raise trace.shape_error(f"a tuple of {self.input_count} arrays", x)
         values = dict(enumerate(x if self.input_count > 1 else (x,)))
-        steps, backwards = list(self._fused_steps(context)), []
-        uses = Counter((*self.results, *(source for step in steps for source in step.sources)))
-        for step in steps:
-            values[step.result], backward = context.call(
-                step.name, step.function, _pick(values, step.sources), **step.fused
-            )
-            backwards.append(backward)
-            uses.subtract(step.sources)
-            values = {number: value for number, value in values.items() if uses[number]}  # frees their memory
-
-        def network_backward(output_gradient: Batch) -> Batch:
-            gradients: dict[int, Batch] = dict.fromkeys(range(self.input_count))
-            _add_to(gradients, self.results, output_gradient)
-            for step, backward in zip(reversed(steps), reversed(backwards), strict=True):
-                if gradients.get(step.result) is not None:
-                    _add_to(gradients, step.sources, backward(gradients.pop(step.result)))
-            return _pick(gradients, tuple(range(self.input_count)))
-
-        return _pick(values, self.results), network_backward
+        for step in self.steps:
+            values[step.result] = trace.call(step.function, _pick(values, step.sources), step.name)
+        return _pick(values, self.results)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(type(child).__name__ for child in self.children().values())})"
@@ -150,18 +100,6 @@ def _pick(values: dict[int, Batch], numbers: tuple[int, ...]) -> Batch:
     if any(isinstance(values[number], tuple) for number in numbers):
         raise TypeError("a tuple of arrays cannot be one of several inputs; give each array its own dn.Input()")
     return tuple(values[number] for number in numbers)
-
-
-def _sum(first: Batch, second: Batch) -> Batch:
-    if first is None or second is None:
-        return second if first is None else first
-    return tuple(map(_sum, first, second)) if isinstance(first, tuple) else apply(add, first, second)
-
-
-def _add_to(gradients: dict[int, Batch], numbers: tuple[int, ...], gradient: Batch) -> None:
-    if gradient is not None:
-        for number, part in zip(numbers, gradient if len(numbers) > 1 else (gradient,), strict=True):
-            gradients[number] = _sum(gradients.get(number), part)
 
 
 def _chain(layers: tuple[Any, ...], owner: str) -> list[Step]:
@@ -189,7 +127,12 @@ class Sequential(Network):
 
     def __getitem__(self, index: Any) -> Any:
         """A layer, or for a slice a chain that shares these layers."""
-        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+        if not isinstance(index, slice):
+            return self.layers[index]
+        part = Sequential(*self.layers[index])
+        if (names := vars(self).get("input_names")) and index.indices(len(self))[0] == 0:
+            vars(part)["input_names"] = names | {"targets": {}}
+        return part
 
 
 class Residual(Network):
@@ -208,10 +151,10 @@ class Residual(Network):
 
 
 class ResidualSum(Add):
-    def trace(self, x: Any, context: Context) -> tuple[Any, Backward]:
+    def compute(self, x: Any) -> Any:
         if x[0].shape != x[1].shape:
-            raise context.shape_error(self, "layers that keep their input's shape, or a shortcut= that matches them", x)
-        return super().trace(x, context)
+            raise running().shape_error("layers that keep their input's shape, or a shortcut= that matches them", x)
+        return super().compute(x)
 
     def __repr__(self) -> str:
         return "Residual"

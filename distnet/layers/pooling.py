@@ -3,15 +3,12 @@
 import math
 from typing import Any, ClassVar
 
-import numpy as np
-
 from ..core.arguments import whole_numbers
-from ..core.context import Backward, Context
 from ..core.layer import Layer
-from ..kernels import pooling
-from ..kernels.elementwise import assign
-from ..kernels.runtime.tape import empty
-from .windows import Windows, checked_padding, crop, pad
+from ..tensor import windows
+from ..tensor.array import Array
+from ..tensor.windows import Window
+from .padding import checked_padding, margins_for
 
 
 class Pool(Layer):
@@ -19,6 +16,7 @@ class Pool(Layer):
 
     axes: ClassVar[int]
     takes_largest: ClassVar[bool]
+    keeps_range = ("sigmoid",)
 
     def __init__(self, size: Any = 2, stride: Any = None, padding: Any = "valid") -> None:
         self.size = whole_numbers("size", size, self.axes)
@@ -27,29 +25,12 @@ class Pool(Layer):
         if not isinstance(self.padding, str) and any(2 * p > s for p, s in zip(self.padding, self.size, strict=True)):
             raise ValueError(f"padding must be at most half the size {self.size}, not {padding!r}")
 
-    def trace(self, x: np.ndarray, context: Context) -> tuple[np.ndarray, Backward]:
-        windows = Windows(self.size, self.stride, (1,) * self.axes)
-        margins = windows.margins(self.padding, x.shape[1:-1])
-        if not windows.fit(x.shape[1:-1], margins):
-            raise context.shape_error(self, f"inputs of at least {self.size} with their padding", x)
-        padded = pad(x, margins, -math.inf if self.takes_largest else 0.0)
-        shape, scale = padded.shape, 1.0 if self.takes_largest else 1 / math.prod(self.size)
+    def compute(self, x: Any) -> Any:
+        window = Window(self.size, self.stride, (1,) * self.axes)
+        padded = windows.pad(x.node, margins_for(x, window, self.padding), -math.inf if self.takes_largest else 0)
         if self.takes_largest:
-            y, winners = pooling.largest(windows.of(padded), with_winners=context.differentiates)
-        else:
-            y, winners = pooling.summed(windows.of(padded), scale), None
-
-        def backward(gradient: np.ndarray) -> np.ndarray:
-            result = empty(shape, gradient.dtype)
-            targets = windows.of(result)
-            overlaps = any(stride < size for stride, size in zip(self.stride, self.size, strict=True))
-            if overlaps or targets.size != result.size:
-                assign(result, 0.0)
-            pooling.spread(targets, gradient, scale, winners, accumulate=overlaps)
-            winners_share = context.density(gradient) / math.prod(self.stride)
-            return context.thinned(crop(result, margins), winners_share if self.takes_largest else 1)
-
-        return y, backward
+            return Array(windows.window_max(padded, window))
+        return Array(windows.window_sum(padded, window, 1 / math.prod(self.size)))
 
 
 class MaxPool1D(Pool):
@@ -79,31 +60,21 @@ class AveragePool2D(Pool):
 class GlobalAveragePool(Layer):
     """The mean over all axes between the first and the last: to `(batch, channels)`."""
 
-    input_axes = ("...", "length", "channels")
+    input_axes, keeps_range = ("...", "length", "channels"), ("sigmoid", "softmax")
 
-    def trace(self, x: np.ndarray, context: Context) -> tuple[np.ndarray, Backward]:
-        shape, pixels = x.shape, math.prod(x.shape[1:-1])
-        one_window = (len(x), 1, pixels, x.shape[-1])
-
-        def backward(gradient: np.ndarray) -> np.ndarray:
-            result = empty(shape, gradient.dtype)
-            pooling.spread(result.reshape(one_window), gradient, 1 / pixels, None, accumulate=False)
-            return result
-
-        return pooling.summed(x.reshape(one_window), 1 / pixels).reshape(len(x), x.shape[-1]), backward
+    def compute(self, x: Any) -> Any:
+        return x.mean(tuple(range(1, x.ndim - 1)))
 
 
 class Upsample2D(Layer):
     """Repeat each pixel of `(batch, height, width, channels)` `size` times along both axes."""
 
-    input_axes = ("height", "width", "channels")
+    input_axes, keeps_range = ("height", "width", "channels"), ("sigmoid", "softmax")
 
     def __init__(self, size: Any = 2) -> None:
         self.size = whole_numbers("size", size, 2)
 
-    def trace(self, x: np.ndarray, context: Context) -> tuple[np.ndarray, Backward]:
-        rows, height, width, channels = x.shape
-        blocks = Windows(self.size, self.size, (1, 1))
-        y = empty((rows, height * self.size[0], width * self.size[1], channels), x.dtype)
-        pooling.spread(blocks.of(y), x, 1.0, None, accumulate=False)
-        return y, lambda gradient: pooling.summed(blocks.of(gradient), 1.0)
+    def compute(self, x: Any) -> Any:
+        space = (length * factor for length, factor in zip(x.shape[1:-1], self.size, strict=True))
+        blocks = Window(self.size, self.size, (1,) * len(self.size))
+        return Array(windows.spread(x.node, blocks, 1.0, (len(x), *space, x.shape[-1])))

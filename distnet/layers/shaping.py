@@ -3,31 +3,24 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from ..core.arguments import whole_number
-from ..core.context import Backward, Context
 from ..core.layer import Layer
-
-
-def _reshaped(x: np.ndarray, sample_shape: tuple[int, ...]) -> tuple[np.ndarray, Backward]:
-    shape = x.shape
-    return x.reshape(len(x), *sample_shape), lambda gradient: gradient.reshape(shape)
+from ..core.tracing import running
 
 
 class Flatten(Layer):
     """Each sample as one row, with the last axis changing fastest."""
 
-    takes_ids = True
+    keeps_input_type, keeps_range = True, ("sigmoid",)
 
-    def trace(self, x: np.ndarray, context: Context) -> tuple[np.ndarray, Backward]:
-        return _reshaped(x, (math.prod(x.shape[1:]),))
+    def compute(self, x: Any) -> Any:
+        return x.reshape(len(x), math.prod(x.shape[1:]))
 
 
 class Reshape(Layer):
     """Each sample in `shape`, which leaves out the batch axis. One size may be -1."""
 
-    takes_ids = True
+    keeps_input_type, keeps_range = True, ("sigmoid",)
 
     def __init__(self, shape: Any, *more: int) -> None:
         sizes = (*shape, *more) if isinstance(shape, tuple | list) else (shape, *more)
@@ -35,9 +28,9 @@ class Reshape(Layer):
         if 0 in self.shape or self.shape.count(-1) > 1:
             raise ValueError(f"shape must hold positive sizes and at most one -1, not {self.shape}")
 
-    def trace(self, x: np.ndarray, context: Context) -> tuple[np.ndarray, Backward]:
+    def compute(self, x: Any) -> Any:
         size, known = math.prod(x.shape[1:]), abs(math.prod(self.shape))
         shape = tuple(size // known if length == -1 else length for length in self.shape)
         if math.prod(shape) != size:
-            raise context.shape_error(self, f"samples that fill shape {self.shape}", x)
-        return _reshaped(x, shape)
+            raise running().shape_error(f"samples that fill shape {self.shape}", x)
+        return x.reshape(len(x), *shape)

@@ -28,17 +28,17 @@ class Piece:
     regularizers: Sequence[Any]
 
 
-def _is_built_in(optimizer: Optimizer) -> bool:
+def _is_a_rule(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, Rule) and type(optimizer).update is Rule.update
 
 
 def runs_users_code(optimizer: Optimizer, regularizers: Sequence[Any]) -> bool:
-    return not (_is_built_in(optimizer) and all(regularizer.is_built_in for regularizer in regularizers))
+    return not _is_a_rule(optimizer) or any(regularizer.runs_in_python for regularizer in regularizers)
 
 
 def needs_whole_parameters(optimizer: Optimizer, regularizers: Sequence[Any]) -> bool:
     """A subclass that writes its own `update` does not inherit the right to slices."""
-    declares = _is_built_in(optimizer) or not isinstance(optimizer, Rule) or "elementwise" in vars(type(optimizer))
+    declares = _is_a_rule(optimizer) or not isinstance(optimizer, Rule) or "elementwise" in vars(type(optimizer))
     return not (declares and optimizer.elementwise and all(regularizer.elementwise for regularizer in regularizers))
 
 
@@ -53,14 +53,15 @@ class Updater:
         sum_over_owners: Callable[[float], float] = float,
     ) -> None:
         self._optimizer, self._sum_over_owners = optimizer, sum_over_owners
-        self._rule = optimizer if isinstance(optimizer, Rule) and _is_built_in(optimizer) else None
+        self._rule = optimizer if isinstance(optimizer, Rule) and _is_a_rule(optimizer) else None
         count = 1 + (len(self._rule.coefficients()) if self._rule else 0)
         self._numbers, self._pack = np.zeros(count, dtype), struct.Struct(f"{count}{dtype.char}").pack_into
         self._squares, self._one = np.zeros(1), np.ones((), dtype)
         self._norm, self._step = Tape(Workspace()), Tape(Workspace())
         self._failure: BaseException | None = None
         self._keep, self._undo = Tape(Workspace()), Tape(Workspace())
-        self._may_fail = runs_users_code(optimizer, [each for piece in pieces for each in piece.regularizers])
+        self._regularizers = [each for piece in pieces for each in piece.regularizers if each.runs_in_python]
+        self._may_fail = runs_users_code(optimizer, self._regularizers)
         if self._may_fail:
             self._record_undoing([array for piece in pieces for array in (piece.weights, *piece.state.values())])
         with self._norm.recording(run=False):
@@ -103,6 +104,10 @@ class Updater:
             self._step.replay()
         except Exception as error:
             self._failure = error
+
+    def look_again(self) -> None:
+        for regularizer in self._regularizers:
+            regularizer.look_again()
 
     def undo(self) -> None:
         self._undo.replay()

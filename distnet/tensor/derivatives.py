@@ -105,7 +105,7 @@ RULES: dict[str, Callable[[Node, Node, int], Node | None]] = {
     "scatter_add": lambda g, y, _: p.gather(g, y.inputs[1]),
     "cumulate": lambda g, y, _: _backwards(p.cumulate(_backwards(g))),
     "checked": lambda g, y, _: g,
-    "by_rows": lambda g, y, _: g,
+    "by_rows": lambda g, y, _: p.by_rows(g, y.setting),
     "convolve": _convolve,
     "convolve_to_input": _convolve_to_input,
     "convolve_to_weight": _convolve_to_weight,

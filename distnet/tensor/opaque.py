@@ -15,7 +15,9 @@ class RowsHere(NamedTuple):
     """Which rows of a batch a call is given."""
 
     rows: int  # on all ranks
-    first: int  # this rank's first, among those
+    own: int
+    start: int  # of a micro-batch, in its batch
+    offset: int  # of this rank's rows, among those of all ranks
     sum_in_place: Callable[[np.ndarray], None] | None
 
 

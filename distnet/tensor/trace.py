@@ -27,7 +27,11 @@ class Trace:
         self.stand_ins: dict[int, Any] = {}  # for parameters and buffers, by the id of their arrays
         self.lines: dict[Node, Line | None] | None = {} if notes_lines else None
         self.differentiating: Node | None = None  # whose rule is making nodes
+        self.derived: set[Node] = set()  # the nodes that rules made, where lines are noted
         self.scan_states: list[list[Node]] = []  # of the scans whose step is running
+        self.scan_turns: list[Node] = []
+        self.runs_users_code = False
+        self.has_seeded = False  # a generator of its own, whose numbers are then constants
         self.refused: TraceError | None = None
         self._seen: dict[tuple[int, np.dtype], Node] = {}
         self._values: dict[Node, Any] = {}
@@ -54,6 +58,8 @@ class Trace:
     def notice(self, node: Node) -> None:
         if self.lines is not None:
             self.lines[node] = self.lines.get(self.differentiating) if self.differentiating else self.line()
+            if self.differentiating:
+                self.derived.add(node)
         self._operations += self.differentiating is None or node.op == "map"
         if self._operations > MOST_OPERATIONS * (1 if self.differentiating is None else 4):
             raise refusal(
@@ -78,6 +84,14 @@ class Trace:
         self.inputs[label] = value
         return p.leaf(label, shape, dtype)
 
+    def stand_in(self, array: np.ndarray) -> Any:
+        """For a parameter or a buffer."""
+        raise NotImplementedError
+
+    def known_stand_in(self, _value: Any) -> Any:
+        """That of a value which is itself a parameter or a buffer, or else None."""
+        return None
+
     def known_value(self, node: Node) -> Any:
         """That of a literal or a constant, or else None."""
         if node.op == "input" and node.setting[0] == "constant":
@@ -92,6 +106,7 @@ class Trace:
 
 class _Current(threading.local):
     trace: Trace | None = None
+    opaque_context: Any = None  # while a layer that brings its own gradient runs
 
 
 current = _Current()

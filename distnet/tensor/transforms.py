@@ -11,7 +11,7 @@ from .array import Array, StandIn
 from .derivatives import gradients
 from .errors import refusal
 from .graph import Node, ordered
-from .operands import as_array, common_type, node_of
+from .operands import as_array, common_type, node_of, operand
 from .trace import Trace, current, running_trace
 
 
@@ -31,7 +31,7 @@ def derivative(y: Any, x: Any) -> Any:
     `x` is the very array that `y` was computed from, or a tuple of such arrays. It nests to any order.
     """
     trace, listed = running_trace("dn.derivative"), x if isinstance(x, tuple | list) else (x,)
-    listed = [trace.stand_ins.get(id(each), each) for each in listed]
+    listed = [each if (known := trace.known_stand_in(each)) is None else known for each in listed]
     if not all(isinstance(each, Array) and each.dtype.kind == "f" for each in listed):
         raise refusal(
             "dn.derivative(y, x) needs an x of traced floats, such as the function's input or its x.astype(float)"
@@ -58,10 +58,9 @@ def derivative(y: Any, x: Any) -> Any:
 
 def stop_gradient(x: Any) -> Any:
     """`x`, as a constant."""
-    if current.trace is None:
-        return x
     leaves, rebuild = _flattened(x)
-    return rebuild([Array(p.apply("stop_gradient", node_of(leaf))) for leaf in leaves])
+    leaves = [operand(leaf) if current.trace else leaf for leaf in leaves]
+    return rebuild([Array(p.apply("stop_gradient", x.node)) if isinstance(x, Array) else x for x in leaves])
 
 
 def _flattened(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
@@ -133,18 +132,21 @@ def scan(step: Callable[[Any, Any], Any], state: Any, inputs: Any) -> tuple[Any,
 
     def traced_step(held: Sequence[Node], items: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
         given = [Array(node) for node in held]
+        *items, turn = items
         trace.scan_states.append([*held, *items])
+        trace.scan_turns.append(turn)
         try:
             new_state, output = _pair(step(as_state(given), as_inputs([Array(item) for item in items])))
         finally:
             trace.scan_states.pop()
+            trace.scan_turns.pop()
         (after, as_new_state), (outputs, as_output) = _flattened(new_state), _flattened(output)
         _check_state(given, after)
         forms[:] = as_new_state, as_output
         types[:] = [common_type([old, as_array(new)]) for old, new in zip(given, after, strict=True)]
         return [node_of(new, old.dtype) for old, new in zip(held, after, strict=True)], [*map(node_of, outputs)]
 
-    by_turn = [_swapped(node_of(sequence)) for sequence in sequences]
+    by_turn = [*(_swapped(node_of(sequence)) for sequence in sequences), p.iota(shapes[0][1])]
     while True:  # the state takes the type that the step gives it
         last, stacks = loops.scan(traced_step, carries, by_turn)
         if types == [carry.dtype for carry in carries]:

@@ -71,7 +71,7 @@ def _unknown_hooks(callback: Any) -> list[str]:
     return [name for name in names if callable(getattr(callback, name, None))]
 
 
-def is_built_in(function: Any) -> bool:
+def is_distnets_own(function: Any) -> bool:
     """Whether a hook runs none of the user's code."""
     return type(getattr(function, "__self__", None)).__module__.startswith("distnet.")
 

@@ -4,61 +4,58 @@ from typing import Any
 
 import numpy as np
 
-from ..core import inference
-from ..core.arrays import Batch, shape_of
+from ..core.arrays import blocks, map_batch
+from ..core.tracing import ModelTrace, Rows
 from ..core.tree import walk
-from ..core.weights import cleared, only_weighted, without_masks
+from ..core.weights import cleared, without_masks
 from ..costs.cost import Cost
-from ..costs.cross_entropy import Classification
 from ..costs.metrics import AnyMetric, Metric
 from ..costs.weighing import metric_sums
 from ..data.dataset import Dataset
 from ..data.feed import Part
+from ..tensor.graph import ordered
 
 _BLOCK_VALUES = 1 << 20
 
 
-def estimate_shape(cost: Cost, x: Batch) -> Any:
-    """Run one row through the model, which raises if it does not fit."""
-    runner = inference.acquire(cost.scorer)
-    cost.check_scores(scores := runner.run(cost.scorer, x))
-    inference.release(cost.scorer, runner)
-    return shape_of(scores)
+def estimate_shape(cost: Cost, dataset: Dataset, arrays: Any, rows: int, checks_ids: bool = False) -> Any:
+    """Trace the cost of a batch of `rows` rows like the first of `arrays`, which raises if they do not fit it."""
+
+    def build(trace: ModelTrace, data: Any) -> Any:
+        found = cost.measure_batch(trace, dataset.form, data[0])
+        if checks_ids and not trace.runs_users_code:
+            trace.samples(
+                [x for x in ordered([found.loss]) if x.op == "checked" and x.setting[1].count("whole numbers")]
+            )
+        return [], None if found.prediction is None else map_batch(lambda y: y.shape, found.prediction)
+
+    with cost.runner() as runner:
+        return runner.trace(cost.request([Rows(rows, [array[:1] for array in arrays])], build))[3]
 
 
-def _check_targets(cost: Cost, shape: Any, y: np.ndarray, weights: np.ndarray | None) -> None:
-    """A target of weight 0 may hold anything."""
-    _check_weights(weights)
-    if len(counted := only_weighted(y, weights)):
-        cost.check_targets(shape, counted)
-    elif isinstance(shape[0], int):
-        cost.loss.target_shape((len(y), *shape[1:]), y.shape)
+def check_data(cost: Cost, dataset: Dataset, rows: int, first_row: Any = None) -> Any:
+    """Shapes, for batches of `rows` rows, and all targets and ids that are in memory. Returns the estimates' shape.
 
-
-def _check_weights(weights: np.ndarray | None) -> None:
-    if weights is not None and weights.size and not 0 <= weights.min() <= weights.max() < np.inf:
-        raise ValueError("sample_weight must be finite and not negative")
-
-
-def check_data(cost: Cost, dataset: Dataset, first_row: Any = None) -> None:
-    """Shapes, and all targets that are in memory. `first_row` is given where a transform changes rows."""
-    x, y, weights = dataset.unpack(first_row or dataset.first_row)
-    shape = estimate_shape(cost, x)
-    _check_targets(cost, shape, y, weights)
+    `first_row` is given where a transform changes rows.
+    """
+    _, y, weights = dataset.unpack(first_row or dataset.first_row)
+    shape = estimate_shape(cost, dataset, first_row or dataset.first_row, rows)
+    cost.check_targets(shape, y, weights)
     if dataset.local_rows:
         _, all_y, all_weights = dataset.unpack(dataset.in_memory())
         # Without their weights, there is no telling which targets count.
         has_all = not first_row and all_y is not None and (all_weights is not None or not dataset.has_weights)
-        for block in inference.blocks(0, dataset.local_rows, max(1, _BLOCK_VALUES // max(1, y.size))):
+        for block in blocks(0, dataset.local_rows, max(1, _BLOCK_VALUES // max(1, np.size(y)))):
             weights = None if all_weights is None else np.ma.filled(all_weights[block], 0)
             if has_all:
-                _check_targets(cost, shape, *without_masks(all_y[block], weights))
+                cost.check_targets(shape, *without_masks(all_y[block], weights))
             elif weights is not None:
-                _check_weights(weights)
+                cost.check_targets(None, None, weights)
             else:
                 break
         if not first_row:
             _check_ids(cost, dataset)
+    return shape
 
 
 def remember_names(model: Any, dataset: Dataset, first_row: Any = None) -> None:
@@ -89,27 +86,23 @@ def _completed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 def _check_ids(cost: Cost, dataset: Dataset) -> None:
     """Run each column's extremes through a model that looks ids up, which raises if it has no such id."""
-    functions = [function for _, function in walk(cost.scorer)]
-    looks_up = any(getattr(function, "takes_ids", False) and function.own_parameters for function in functions)
-    if looks_up and all(function.is_built_in for function in functions):
+    if any(getattr(function, "looks_up_ids", False) for _, function in walk(cost.estimator)):
         for extreme in (np.min, np.max):
             pairs = zip(dataset.in_memory()[: dataset.input_count], dataset.first_row, strict=False)
             row = [
                 first if whole is None or not first.size else extreme(whole, 0, keepdims=True) for whole, first in pairs
             ]
-            cost.scorer.output(tuple(row) if dataset.has_several else row[0])
+            estimate_shape(cost, dataset, [*row, *dataset.first_row[len(row) :]], 1, checks_ids=True)
 
 
-def check_metrics(cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric]) -> None:
+def check_metrics(cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric], shape: Any) -> None:
     """Try each `Metric` on one row, so that one which does not suit the data fails now and not after an epoch."""
-    x, y, weights = dataset.unpack(dataset.first_row)
-    prediction = cost.estimator.output(x)
-    if isinstance(cost.loss, Classification) and not cost.estimates_probabilities:
-        prediction = cost.loss.probabilities(prediction)
+    _, y, weights = dataset.unpack(dataset.first_row)
     for metric in metrics.values():
         if isinstance(metric, Metric):
-            metric.start(cost.loss, cleared(y, weights))
-            metric_sums(metric, prediction, y.reshape(cost.loss.target_shape(prediction.shape, y.shape)), weights)
+            loss, prediction = cost.losses[0], np.full((1, *shape[1:]), 1 / max(2, shape[-1]), cost.estimator.dtype)
+            metric.start(loss, cleared(y, weights))
+            metric_sums(metric, prediction, y.reshape(loss.target_shape(prediction.shape, y.shape)), weights)
 
 
 def first_non_finite(dataset: Dataset, arrays: Any, numbers: Any, dtype: np.dtype) -> str | None:
@@ -142,9 +135,8 @@ def blame_rows(cost: Cost, dataset: Dataset, part: Part) -> str | None:
         return str(error)
     if found := first_non_finite(dataset, arrays, part.numbers, cost.estimator.dtype):
         return found
-    x, y, weights = dataset.unpack([array[:1] for array in arrays])[0], *dataset.unpack(arrays)[1:]
     try:
-        _check_targets(cost, estimate_shape(cost, x), y, weights)
+        cost.check_targets(estimate_shape(cost, dataset, arrays, part.rows), *dataset.unpack(arrays)[1:])
     except ValueError as error:
         return str(error)
     return None

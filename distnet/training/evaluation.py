@@ -4,80 +4,38 @@ import functools
 import itertools
 import math
 import socket
-import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..core import inference
+from ..compile.rows import PARTIAL, Split
 from ..core.arguments import instance
-from ..core.arrays import Batch, even_edge, input_types, like_batch, map_batch, members
-from ..core.context import Backward, Context, no_gradient
+from ..core.arrays import Batch, blocks, members
+from ..core.calls import output_build
 from ..core.errors import ShapeError
 from ..core.function import ParametricFunction
-from ..core.layer import Layer
+from ..core.running import Request
 from ..core.settings import describe_model
+from ..core.tracing import ModelTrace
 from ..core.weights import cleared
 from ..costs.cost import Cost
-from ..costs.cross_entropy import Classification
 from ..costs.metrics import AnyMetric, Metric, named_metrics
 from ..costs.weighing import function_result, joined_weights, metric_sums
 from ..data.dataset import Dataset
 from ..data.feed import Part
 from ..data.fingerprint import fingerprint, model_contents, require_agreement
-from ..data.sources import runs_of
 from ..distributed.communicator import SINGLE, Communicator
 from ..distributed.job import resolve
-from ..kernels.elementwise import assign
-from ..kernels.runtime.tape import empty
 from .checks import blame_rows
+from .inference import BATCH_ROWS, Inference
 
-_ROUND_BYTES, _READ_BYTES = 1 << 24, 1 << 23
-
-
-def _blocks(dataset: Dataset, start: int, stop: int, block_rows: int) -> Iterator[tuple[range, list[np.ndarray]]]:
-    """Rows in order. They are read in larger runs that end where the source's chunks do."""
-    widest = max(dataset.sources, key=lambda source: source.row_bytes)
-    for run in runs_of(widest, range(start, stop), max(1, _READ_BYTES // widest.row_bytes // block_rows) * block_rows):
-        arrays = dataset.read(run)
-        for block in inference.blocks(0, len(run), block_rows):
-            yield run[block], [array[block] for array in arrays]
+_ROUND_BYTES = 1 << 24
 
 
 def _agree(communicator: Communicator, dataset: Dataset, model: ParametricFunction, settings: dict[str, Any]) -> None:
     dataset.join_shards(communicator)
     described = communicator.together(lambda: fingerprint(dataset) | settings | model_contents(model))
     require_agreement(communicator, described)
-
-
-class _Scoring(Layer):
-    """A cost as a function, so that one tape holds the model and the loss: `(x..., y, weights?)`."""
-
-    takes_anything = True
-
-    def __init__(self, cost: Cost, dataset: Dataset) -> None:
-        self.scorer, self._cost = cost.scorer, weakref.ref(cost)
-        self._form = dataset.has_several, dataset.input_count
-
-    def trace(self, batch: Batch, context: Context) -> tuple[Batch, Backward]:
-        cost, (has_several, count) = self._cost(), self._form
-        assert cost is not None
-        x = batch[:count] if has_several else batch[0]
-        if not has_several and input_types(x, context.dtype) == (context.dtype,):
-            x = context.real(x)
-        scores = context.call("", self.scorer, x)[0]
-        y = batch[count]
-        y = context.real(y) if cost.loss.target_type(y.dtype, context.dtype) == context.dtype else y
-        sums = assign(empty((2,), np.float64), 0.0)
-        cost.measure(scores, y, context.real(batch[-1]) if len(batch) > count + 1 else None, 1, sums)
-        is_logits = isinstance(cost.loss, Classification) and not cost.scores_probabilities
-        prediction = cost.loss.probabilities(scores) if is_logits else scores
-        ranking = scores if getattr(cost.loss, "normalization", None) == "softmax" else prediction
-        return (sums, prediction, ranking), no_gradient
-
-
-_scorings: weakref.WeakKeyDictionary[Cost, dict[Any, _Scoring]] = weakref.WeakKeyDictionary()
 
 
 def _merged(metric: Metric, first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
@@ -102,45 +60,58 @@ def _over_ranks(metric: Metric, own: np.ndarray | None, communicator: Communicat
     return communicator.together(lambda: functools.reduce(functools.partial(_merged, metric), each))
 
 
+def _scoring(cost: Cost, dataset: Dataset, has_metrics: bool, step: int) -> Inference:
+    """Its outputs are the loss, the weight, each term, and for metrics the prediction and the ranking."""
+
+    def build(trace: ModelTrace, data: Any) -> Any:
+        found = cost.measure_batch(trace, dataset.form, data[0])
+        if has_metrics and (found.prediction is None or isinstance(found.prediction, tuple)):
+            raise ValueError("metrics need a Cost whose model has one output")
+        seen = [(each.node, Split(0)) for each in (found.prediction, found.ranking) if has_metrics]
+        return [*((node, PARTIAL) for node in (found.loss, found.weight, *found.terms.values())), *seen], list(
+            found.terms
+        )
+
+    return Inference(cost, dataset, ("score", has_metrics), lambda rows: cost.request([rows], build), step)
+
+
 def _score_own_rows(
-    cost: Cost, dataset: Dataset, rows: range, metrics: dict[str, AnyMetric]
-) -> tuple[list[Any], list[Any]]:
-    """The sums for the loss and for each `Metric`, and the predictions, targets and weights that functions need."""
-    scorings, form = _scorings.setdefault(cost, {}), (dataset.has_several, dataset.input_count)
-    scoring = scorings.get(form) or scorings.setdefault(form, _Scoring(cost, dataset))
-    additive = [metric for metric in metrics.values() if isinstance(metric, Metric)]
+    cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric], rank: int, size: int, step: int
+) -> tuple[list[str], list[Any], list[Any]]:
+    """The terms' names; the sums for the cost and for each `Metric`; and the rows that functions need."""
+    additive, loss = [metric for metric in metrics.values() if isinstance(metric, Metric)], cost.losses[0]
     for metric in additive:
-        metric.start(cost.loss, cleared(*dataset.unpack((dataset.first_rows or [dataset.first_row])[0])[1:]))
-    totals: list[Any] = [np.zeros(2), *(None for _ in additive)]
-    is_checked = False
-    kept, runner = [], inference.acquire(scoring)
-    size = runner.measure(scoring, tuple(dataset.first_row))[0]
-    for numbers, arrays in _blocks(dataset, rows.start, rows.stop, size):
-        sums, prediction, ranking = runner.run(scoring, tuple(arrays))
-        if not math.isfinite(sums[0]) and (blame := blame_rows(cost, dataset, Part(0, 0, numbers, arrays))):
-            raise ValueError(blame)
-        if not is_checked:
-            cost.check_scores(ranking)
-            is_checked = True
-        _, y, weights = dataset.unpack(arrays)
-        y = y.reshape(cost.loss.target_shape(prediction.shape, y.shape))  # so that no metric broadcasts
-        totals[0] += sums
-        for index, metric in enumerate(additive, 1):
-            found = metric_sums(metric, ranking if metric.ranks_classes else prediction, y, weights)
-            totals[index] = _merged(metric, totals[index], found)
-        if len(additive) < len(metrics):
-            kept.append((prediction.copy(), np.array(y), weights))
-    inference.release(scoring, runner)
-    return totals, kept
+        metric.start(loss, cleared(*dataset.unpack((dataset.first_rows or [dataset.first_row])[0])[1:]))
+    kept = []
+    with _scoring(cost, dataset, bool(metrics), step) as scoring:
+        names = scoring.first.form
+        totals: list[Any] = [np.zeros(2 + len(names)), *(None for _ in additive)]
+        for numbers, arrays, outputs in scoring.run(*scoring.edges(0, dataset.local_rows, size)[rank : rank + 2]):
+            part = Part(min(dataset.local_rows, BATCH_ROWS), 0, numbers, arrays)
+            if not math.isfinite(outputs[0]) and (blame := blame_rows(cost, dataset, part)):
+                raise ValueError(blame)
+            totals[0] += outputs[: len(totals[0])]
+            if not metrics:
+                continue
+            (prediction, ranking), (_, y, weights) = outputs[-2:], dataset.unpack(arrays)
+            y = y.reshape(loss.target_shape(prediction.shape, y.shape))  # so that no metric broadcasts
+            for index, metric in enumerate(additive, 1):
+                found = metric_sums(metric, ranking if metric.ranks_classes else prediction, y, weights)
+                totals[index] = _merged(metric, totals[index], found)
+            if len(additive) < len(metrics):
+                kept.append((prediction.copy(), np.array(y), weights))
+    return names, totals, kept
 
 
-def score(cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric], communicator: Communicator) -> dict[str, Any]:
+def score(
+    cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric], communicator: Communicator, step: int = 0
+) -> dict[str, Any]:
     rank, size = (0, 1) if dataset.is_local else (communicator.rank, communicator.size)
-    rows = range(even_edge(dataset.local_rows, rank, size), even_edge(dataset.local_rows, rank + 1, size))
-    totals, kept = communicator.together(lambda: _score_own_rows(cost, dataset, rows, metrics))
+    names, totals, kept = communicator.together(lambda: _score_own_rows(cost, dataset, metrics, rank, size, step))
     communicator.sum_in_place(totals[0])
-    (loss, weight), sums = totals[0].tolist(), iter(totals[1:])
-    results: dict[str, Any] = {"loss": loss / weight if weight else 0.0}
+    (loss, weight, *terms), sums = totals[0].tolist(), iter(totals[1:])
+    figures = zip(("loss", *names), (loss, *terms), strict=True)
+    results: dict[str, Any] = {name: total / weight if weight else 0.0 for name, total in figures}
     whole: list[Any] = []
     for name, metric in metrics.items():
         if isinstance(metric, Metric):
@@ -170,12 +141,12 @@ def evaluate(
     named = named_metrics(metrics, instance("cost", cost, Cost, "dn.Cost(model, dn.MSE())").loss)
     if communicator.size == 1:
         dataset = Dataset(x, y, sample_weight, model=cost.estimator)
-        dataset.require_rows(with_targets=True)
+        dataset.require_rows(with_targets=cost.needs_targets)
         return score(cost, dataset, named, communicator)
     with communicator.operation("evaluate", stall_timeout):
         dataset = communicator.together(lambda: Dataset(x, y, sample_weight, model=cost.estimator))
         _agree(communicator, dataset, cost.estimator, cost.settings() | {"metrics": list(named)})
-        communicator.together(lambda: dataset.require_rows(with_targets=True))
+        communicator.together(lambda: dataset.require_rows(with_targets=cost.needs_targets))
         return score(cost, dataset, named, communicator)
 
 
@@ -201,16 +172,20 @@ def predict(
 
 
 def _predict(model: ParametricFunction, dataset: Dataset, out: Any, communicator: Communicator) -> Batch:
+    build = output_build(model, dataset.has_several)
+    with Inference(model, dataset, "predict", lambda rows: Request(model, [rows], build)) as inference:
+        like = communicator.together(inference.first_outputs)
+        results = _fill(inference, like, dataset.local_rows, out, communicator)
+        return results if inference.first.form else results[0]
+
+
+def _fill(inference: Inference, like: Batch, rows: int, out: Any, communicator: Communicator) -> tuple[Any, ...]:
     """Works in rounds, so that only `out` ever has to hold the whole result."""
-    rows, runner = dataset.local_rows, inference.acquire(model)
-    sample = dataset.unpack(dataset.first_row or [np.zeros((1, *s.shape[1:]), s.dtype) for s in dataset.sources])[0]
-    size, like = communicator.together(lambda: runner.measure(model, sample))
-    result = map_batch(lambda y: np.empty((rows, *y.shape[1:]), y.dtype), like) if out is None else out
+    result = tuple(np.empty((rows, *y.shape[1:]), y.dtype) for y in like) if out is None else out
     communicator.together(lambda: None if out is None else _check_out(out, like, rows))
     is_direct = out is None or communicator.size == 1
-    round_rows = max(
-        1, rows if is_direct else communicator.size * size, _ROUND_BYTES // max(1, sum(y.nbytes for y in members(like)))
-    )
+    batches = _ROUND_BYTES // BATCH_ROWS // max(1, sum(y.nbytes for y in like))
+    round_rows = max(1, rows) if is_direct else max(1, batches) * BATCH_ROWS
     # Ranks of one node that map one file see each other's writes, so one of them is enough.
     files = communicator.node.all_gather(
         [(socket.gethostname(), _mapped_file(y)) for y in members(result)] if not is_direct else None
@@ -221,16 +196,16 @@ def _predict(model: ParametricFunction, dataset: Dataset, out: Any, communicator
         or files.index(files[communicator.node.rank]) == communicator.node.rank
     )
 
-    for part in inference.blocks(0, rows, round_rows):
+    for part in blocks(0, rows, round_rows):
         count = part.stop - part.start
-        edges = [even_edge(count, rank, communicator.size) for rank in range(communicator.size + 1)]
+        edges = [edge - part.start for edge in inference.edges(part.start, part.stop, communicator.size)]
         buffers = members(result) if is_direct else [np.empty((count, *y.shape[1:]), y.dtype) for y in members(like)]
 
         def fill(first: int = part.start, buffers: Any = buffers, edges: list[int] = edges) -> None:
-            for numbers, arrays in _blocks(
-                dataset, first + edges[communicator.rank], first + edges[communicator.rank + 1], size
+            for numbers, _, outputs in inference.run(
+                first + edges[communicator.rank], first + edges[communicator.rank + 1]
             ):
-                for buffer, y in zip(buffers, members(runner.run(model, dataset.unpack(arrays)[0])), strict=True):
+                for buffer, y in zip(buffers, outputs, strict=False):
                     buffer[numbers.start - first : numbers.stop - first] = y
 
         communicator.together(fill)
@@ -238,10 +213,9 @@ def _predict(model: ParametricFunction, dataset: Dataset, out: Any, communicator
             communicator.gather_rows(buffer, edges)
             if writes and not is_direct:
                 target[part] = buffer
-    inference.release(model, runner)
     if out is not None:
         communicator.together(lambda: _flush(out))
-    return like_batch(like, list(members(result)))
+    return members(result)
 
 
 def _flush(out: Batch) -> None:

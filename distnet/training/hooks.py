@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..costs.regularizers import checked_regularizers
 from ..distributed.communicator import on_every_rank
 from ..distributed.forks import ending_children
 from ..formats.model_file import arrays_of
-from .callbacks import HookFunctions, is_built_in
+from .callbacks import HookFunctions, is_distnets_own
 from .changes.data import DataWatch
 from .changes.encoding import Encoder
 from .changes.parts import ATTRIBUTE
@@ -22,7 +23,6 @@ from .changes.watch import Watch, out_of_reach, read_only
 from .plan import Plan
 from .replica import Replica
 from .rivals import score_rival
-from .shares import regularizers_by_name
 from .state import State, to_json
 
 _RATE = ("_rate", "_schedule")  # each step reads them anew
@@ -46,6 +46,7 @@ class _Report(NamedTuple):
     changed_weights: bool
     changed_more: bool
     has_failed: bool
+    ran_users_code: bool
 
 
 class Hooks:
@@ -70,7 +71,7 @@ class Hooks:
         large = [array for array in self._data.unseen if id(array) not in locked and array.nbytes > 1 << 16]
         self._has_unseen_data = bool(large)
         self._ignored = locked | set(map(id, (*large, *self._data.reach.sealed)))
-        self._are_built_in = {hook: all(map(is_built_in, listed)) for hook, listed in self._functions.items()}
+        self._are_built_in = {hook: all(map(is_distnets_own, listed)) for hook, listed in self._functions.items()}
         self._process = os.getpid()
 
     def _find_weights(self) -> set[int]:
@@ -93,6 +94,8 @@ class Hooks:
             replica.follow_changes()
         elif report.changed_weights:
             replica.load()
+        if report.ran_users_code:
+            replica.look_again()
         if report.has_failed:
             if communicator.share(isinstance(self._failure, KeyboardInterrupt)):
                 raise on_every_rank(self._failure or KeyboardInterrupt())
@@ -134,7 +137,9 @@ class Hooks:
         parcel = self._encode(places, watch.reach, arrays_of(self._state.model).values() if changed_more else ())
         if self._record:
             self._record.note(others, watch.reach)
-        return _Report(Outcome(stops, changed_data), parcel, changed_weights, changed_more, self._failure is not None)
+        return _Report(
+            Outcome(stops, changed_data), parcel, changed_weights, changed_more, self._failure is not None, not is_light
+        )
 
     def _call_functions(self, hook: str, locked: list[np.ndarray]) -> bool:
         """Whether any asked to stop."""
@@ -165,7 +170,7 @@ class Hooks:
         """Into the form that the constructor leaves: a list for each parameter's name."""
         cost = self._plan.cost
         if any(type(given) is not list or glob.has_magic(name) for name, given in (cost.regularizers or {}).items()):
-            tidy = regularizers_by_name(cost)
+            tidy = checked_regularizers(cost.regularizers, cost.trainable)
             cost.regularizers.clear()
             cost.regularizers.update(tidy)
 

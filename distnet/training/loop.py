@@ -77,7 +77,7 @@ class Loop:
         order = Order(plan.dataset, plan.batch_size, settings.seed, plan.shuffle, communicator.rank, communicator.size)
         self._feed = Feed(plan.dataset, order, communicator.size, settings.micro_batch_size, gathers=is_plain)
         self._ctrl_c = CtrlC(communicator)
-        self._replica = Replica(plan.cost, plan.optimizer, communicator, settings, borrows=is_plain)
+        self._replica = Replica(plan.cost, plan.optimizer, communicator, settings, defers_model=is_plain)
         if state.resumed:
             self._replica.follow_changes()
         self._replica.profile.events = None if timeline is None else []

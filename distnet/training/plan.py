@@ -17,6 +17,7 @@ from ..distributed.communicator import Communicator
 from ..optimizers.optimizer import Optimizer
 from .checks import check_data, check_metrics, first_non_finite, remember_names
 from .identity import shared_by_ranks
+from .inference import BATCH_ROWS
 from .replica import StepSettings
 
 
@@ -108,16 +109,17 @@ class Plan:
 
     def _check_data(self) -> None:
         for dataset in self.datasets:
-            dataset.require_rows(with_targets=True)
+            dataset.require_rows(with_targets=self.cost.needs_targets)
         first_row = None
         if self.transform:
             first = Part(1, 0, (), self.dataset.first_row)
             first_row = transformed(first, self.dataset, self.transform, self.settings.seed, 0).arrays
-        check_data(self.cost, self.dataset, first_row)
+        rows = min(self.batch_size, self.settings.micro_batch_size or self.batch_size, self.dataset.rows)
+        check_data(self.cost, self.dataset, rows, first_row)
         if validation := self.validation:
-            check_data(self.cost, validation)
+            shape = check_data(self.cost, validation, min(validation.rows, BATCH_ROWS))
             arrays, rows = validation.in_memory(), range(validation.local_rows)
             if found := first_non_finite(validation, arrays, rows, self.cost.estimator.dtype):
                 raise ValueError(found)
-            check_metrics(self.cost, validation, self.metrics)
+            check_metrics(self.cost, validation, self.metrics, shape)
         remember_names(self.cost.estimator, self.dataset, first_row)

@@ -9,29 +9,25 @@ from typing import Any
 import numpy as np
 
 from ..core.arguments import choice, whole_number
-from ..core.context import Context
 from ..core.errors import NonFiniteError
 from ..core.flat import Layout
-from ..core.tree import Structure, walk
+from ..core.snapshot import Snapshot
+from ..core.tracing import is_eager
+from ..core.tree import walk
 from ..costs.cost import Cost
-from ..costs.loss import BuiltInLoss
 from ..data.dataset import Dataset
 from ..data.feed import Part
 from ..distributed import strategies
 from ..distributed.communicator import Communicator, on_every_rank
 from ..distributed.strategies.strategy import LOSS, SQUARES
 from ..formats.model_file import arrays_of
-from ..kernels.randomness import derive_key
 from ..kernels.runtime import processor
-from ..kernels.runtime.workspace import Workspace
 from ..optimizers.optimizer import Optimizer
 from ..optimizers.updater import Updater, needs_whole_parameters, runs_users_code
 from .checks import blame_rows
-from .passes import Pass
+from .passes import Passes
 from .profile import BACKWARD, COMMUNICATION, UPDATE, Profile
 from .shares import Shares, regularizers_by_name
-
-_MOST_PASSES = 32
 
 
 @dataclass(frozen=True)
@@ -63,32 +59,33 @@ class StepSettings:
 class Replica:
     """Every method but `advance` and `store` belongs inside an operation that all ranks are in.
 
-    With `borrows`, and no users' code that could look at the model, steps work on the flat weights
+    With `defers_model`, and no Python that could look at the model, steps work on the flat weights
     alone and the model's arrays catch up at `store`.
     """
 
     def __init__(
-        self, cost: Cost, optimizer: Optimizer, communicator: Communicator, settings: StepSettings, borrows: bool
+        self, cost: Cost, optimizer: Optimizer, communicator: Communicator, settings: StepSettings, defers_model: bool
     ) -> None:
         self.cost, self.optimizer, self.communicator, self._settings = cost, optimizer, communicator, settings
-        self.profile, self._may_borrow, self._is_ahead_of_model = Profile(), borrows, False
+        self.profile, self._may_defer, self._is_ahead_of_model = Profile(), defers_model, False
         self._bfloat16 = False
         if settings.precision == "bfloat16":
             self._bfloat16 = all(communicator.all_gather(processor.HAS_BFLOAT16))
             if not self._bfloat16 and communicator.rank == 0:
                 print("distnet: this processor has no bfloat16 products, so training is in float32", file=sys.stderr)
-        self.copy_from_first_rank(list(arrays_of(cost.estimator)))
+        self.copy_from_first_rank(list(arrays_of(cost.trainable)))
         self._build()
 
     def _build(self) -> None:
-        layout, settings = Layout(self.cost.estimator), self._settings
+        layout, settings = Layout(self.cost.trainable), self._settings
         whole = needs_whole_parameters(self.optimizer, self._regularizers())
         options = strategies.Options(settings.strategy, settings.compression, settings.sync_every, whole)
         self.strategy = strategies.choose(self.communicator, layout, options)
         self.shares = Shares(self.cost, self.optimizer, self.strategy, self)
         self._form = self._form_of(layout)
         self._largest_squares = float(np.finfo(layout.dtype).max)
-        self._retrace(layout)
+        self.passes = Passes(self.cost, self.strategy, self.profile, self._settings.seed, self._bfloat16)
+        self._follow(layout)
         self.load()
         self.is_open = True
 
@@ -100,18 +97,21 @@ class Replica:
     def _regularizers(self) -> list[Any]:
         return [each for listed in regularizers_by_name(self.cost).values() for each in listed]
 
-    def _retrace(self, layout: Layout) -> None:
-        self.strategy.layout, self._version = layout, Structure.version
-        self._passes: dict[Any, Pass] = {}
-        self._workspace, self._weights = Workspace(), layout.views(self.strategy.weights)
+    def _follow(self, layout: Layout) -> None:
+        model, regularizers = self.cost.trainable, self._regularizers()
+        self.strategy.layout, self._weights = layout, layout.views(self.strategy.weights)
         self._updaters: dict[Any, Updater] = {}
         self.shares.follow_layout()
-        writable = ((name, array) for name, array in self.cost.estimator.buffers.items() if array.flags.writeable)
+        writable = ((name, array) for name, array in model.buffers.items() if array.flags.writeable)
         self._buffers = [(name, array, array.copy()) for name, array in writable]  # as they were before this step
-        self._has_own_layers = not all(function.is_built_in for _, function in walk(self.cost.estimator))
-        self._updates_in_python = runs_users_code(self.optimizer, self._regularizers())
-        is_watched = self._has_own_layers or self._updates_in_python or layout.has_own_updates
-        self._borrows = self._may_borrow and isinstance(self.cost.loss, BuiltInLoss) and not is_watched
+        self._updates_in_python = runs_users_code(self.optimizer, regularizers)
+        functions = [function for _, function in walk(model)]
+        is_opaque = any(getattr(each, "is_opaque", False) for each in functions)
+        is_watched = is_opaque or any(loss.brings_gradient for loss in self.cost.losses) or is_eager()
+        is_watched |= self._updates_in_python or layout.has_own_updates or not layout.is_plain
+        self._defers = self._may_defer and not is_watched
+        self.passes.read_weights_from(self._weights if self._defers else {})
+        self._snapshot = Snapshot([*functions, self.cost, *self.cost.all_regularizers])
 
     def _updater(self) -> Updater:
         """One for each set of gradients that arrive as factors, since those lie elsewhere."""
@@ -124,65 +124,34 @@ class Replica:
         return self._updaters[key]
 
     def refresh(self) -> None:
-        """Follow changes to the model's layers or the optimizer's kind of state."""
-        layout = self.strategy.layout
-        if self._version != Structure.version:
-            layout = Layout(self.cost.estimator)
-        elif self._form[2:] == (self.optimizer.state_names, self.optimizer.clip_norm is None):
+        """Follow whatever the user's code has changed since the last step."""
+        self.look_again()
+        if self._snapshot.holds() and self._form[2:] == (self.optimizer.state_names, self.optimizer.clip_norm is None):
             return
-        if self._form == self._form_of(layout):
-            return self._retrace(layout)
+        if self._form == self._form_of(layout := Layout(self.cost.trainable)):
+            return self._follow(layout)
         self.close()
         self._build()
+
+    def look_again(self) -> None:
+        """The next step sees anew what the traced code reads from outside."""
+        self.passes.look_again()
+        for updater in self._updaters.values():
+            updater.look_again()
 
     def follow_changes(self) -> None:
         """After a callback changed anything but the values in the model's arrays, which must be up to date."""
         with self.communicator.failing_together():
             self._settings.checked(self.cost)
-            self.optimizer.check_settings(self.cost.estimator)
-            form = self._form_of(layout := Layout(self.cost.estimator))
-        Structure.version += 1  # changes are made without `Watched` seeing them
+            self.optimizer.check_settings(self.cost.trainable)
+            form = self._form_of(layout := Layout(self.cost.trainable))
         if form != self._form:
             self.close()
             return self._build()
         if self.optimizer._split_by is None:  # the state is in the optimizer, where it may have been replaced
             self.shares = Shares(self.cost, self.optimizer, self.strategy, self)
-        self._retrace(layout)
+        self._follow(layout)
         self.load()
-
-    def _pass_for(self, dataset: Dataset, part: Part, batch_rows: int, is_first: bool, is_last: bool) -> Pass:
-        shapes = None if part.is_table else tuple((array.shape, array.dtype) for array in part.arrays)
-        key = len(part.numbers), part.rows, batch_rows, is_first, is_last, shapes, dataset.is_local
-        if key not in self._passes:
-            if not self.strategy.layout.slots:
-                why = "all of the model's parameters are frozen; call model.unfreeze(), or give it a new layer"
-                why = why if self.cost.estimator.parameters else "the model has no parameters, frozen or otherwise"
-                raise on_every_rank(ValueError(f"there is nothing to train: {why}"))
-            if len(self._passes) >= _MOST_PASSES:
-                self._passes, self._workspace = {}, Workspace()
-            strategy, slots = self.strategy, self.strategy.layout.slots
-            gradients = {id(slot.array): slot.view(strategy.gradient) for slot in slots}
-            context = Context(
-                strategy.layout.dtype,
-                training=True,
-                differentiates=True,
-                updates_buffers=True,
-                bfloat16=self._bfloat16,
-                rows=part.rows,
-                local_rows=max(1, len(part.numbers)),
-                stands_in=not len(part.numbers),
-                place=np.array([derive_key("layers", self._settings.seed), 0, 0]),
-                sum_in_place=self.communicator.sum_in_place if self.communicator.size > 1 else None,
-                gradients=gradients,
-                written=set() if is_first else set(gradients),
-                working_copies={id(slot.array): self._weights[slot.name] for slot in slots if self._borrows},
-            )
-            is_plain = is_first and is_last and not self._has_own_layers
-            factors = strategy.factors_for(context, not dataset.is_local) if is_plain else None
-            self._passes[key] = Pass(
-                self.cost, strategy, context, self._workspace, self.profile, dataset, part, batch_rows, is_last, factors
-            )
-        return self._passes[key]
 
     def advance(
         self,
@@ -196,9 +165,10 @@ class Replica:
 
         Returns the sum of all ranks' status. `vote` may write to this rank's, and `verify` may refuse the sum.
         """
-        if self._version != Structure.version:
-            self.store()
-            self.refresh()
+        if not self.strategy.layout.slots:
+            why = "all of the model's parameters are frozen; call model.unfreeze(), or give it a new layer"
+            why = why if self.cost.trainable.parameters else "the model has no parameters, frozen or otherwise"
+            raise on_every_rank(ValueError(f"there is nothing to train: {why}"))
         step = self.optimizer.step
         for _, array, before in self._buffers:
             before[...] = array
@@ -206,14 +176,13 @@ class Replica:
             return self._step(dataset, parts, batch_rows, vote, verify)
         except BaseException:
             for name, _, before in self._buffers if self.optimizer.step == step else ():
-                self.cost.estimator.buffers[name][...] = before
+                self.cost.trainable.buffers[name][...] = before
             raise
 
     def _step(self, dataset: Dataset, parts: list[Part], batch_rows: int, vote: Any, verify: Any) -> list[float]:
         strategy, optimizer, profile = self.strategy, self.optimizer, self.profile
         strategy.status.fill(0)
-        for part in parts:
-            self._pass_for(dataset, part, batch_rows, part is parts[0], part is parts[-1]).run(part, optimizer.step)
+        self.passes.run(dataset, parts, batch_rows, optimizer.step)
         if vote:
             vote(strategy.status)
 
@@ -229,7 +198,7 @@ class Replica:
             raise self._refusal(dataset, parts, totals)
 
         strategy.waiting = 0.0
-        if not self._borrows:
+        if not self._defers:
             self.shares.load_weights()
         if weight := strategy.gradient_weight(totals):
             self._updater().attempt(batch_rows / weight)
@@ -238,7 +207,7 @@ class Replica:
         self._is_ahead_of_model = True
         optimizer.step += 1
         strategy.publish()
-        if not self._borrows:
+        if not self._defers:
             self.store()
         profile.note(UPDATE, perf_counter(), strategy.waiting)
         return totals
@@ -257,8 +226,13 @@ class Replica:
         own = next(filter(None, (blame_rows(self.cost, dataset, part) for part in parts)), None)
         what = "gradient" if abs(totals[LOSS]) < np.inf else "loss"
         cause = f"the {what} is NaN, infinite or too large to square; lower the learning rate or scale the data"
-        for rank, blame in reversed(list(enumerate(self.communicator.all_gather(own)))):
-            cause = f"{blame} (rank {rank})" if blame else cause
+        if blames := [
+            f"{blame} (rank {rank})" for rank, blame in enumerate(self.communicator.all_gather(own)) if blame
+        ]:
+            cause = blames[0]
+        else:
+            self.store()
+            cause = self.passes.explain(dataset, parts) or cause
         return on_every_rank(
             NonFiniteError(f"step {self.optimizer.step + 1} was not taken: {cause}. The weights are those before it")
         )
@@ -282,7 +256,7 @@ class Replica:
             self._is_ahead_of_model = True
 
     def copy_from_first_rank(self, names: list[str]) -> None:
-        arrays = arrays_of(self.cost.estimator) if self.communicator.size > 1 else {}
+        arrays = arrays_of(self.cost.trainable) if self.communicator.size > 1 else {}
         for array in (arrays[name] for name in names if name in arrays):
             received = np.require(array, requirements=("C", "W"))
             self.communicator.broadcast_in_place(received)
@@ -293,9 +267,9 @@ class Replica:
         """Equal on ranks whose replicas are bit-identical."""
         if self.communicator.size == 1:
             return 0
-        arrays = [*self.cost.estimator.buffers.values()]
-        if not self._borrows:
-            arrays += self.cost.estimator.parameters.values()
+        arrays = [*self.cost.trainable.buffers.values()]
+        if not self._defers:
+            arrays += self.cost.trainable.parameters.values()
         elif not self.strategy.keeps_weights_identical:
             arrays.append(self.strategy.weights)
         words = (np.ascontiguousarray(array).view(f"u{min(8, array.itemsize)}") for array in arrays)
@@ -304,14 +278,14 @@ class Replica:
     def repair(self) -> None:
         """Put every replica right from rank 0's, as ranks on processors that round differently need."""
         self.store()
-        self.copy_from_first_rank(list(arrays_of(self.cost.estimator)))
+        self.copy_from_first_rank(list(arrays_of(self.cost.trainable)))
         self.load()
 
     def close(self) -> None:
         """Leave the result in the model, and the whole state in the optimizer, on every rank."""
         self.synchronize()
         self.store()
-        self._passes, self._workspace = {}, Workspace()  # makes room for the whole state
+        self.passes.forget()  # makes room for the whole state
         self.shares.give_back()
         self.strategy.close()
         self.is_open = False

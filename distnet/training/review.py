@@ -39,7 +39,7 @@ class Review:
         state.metrics = {"loss": self._tally.mean_loss, "learning_rate": float(plan.optimizer.learning_rate)}
         if plan.validation:
             self._replica.store()
-            scores = score(plan.cost, plan.validation, plan.metrics, self._replica.communicator)
+            scores = score(plan.cost, plan.validation, plan.metrics, self._replica.communicator, state.step)
             state.metrics |= {f"val_{name}": value for name, value in scores.items()}
         state.history.validations.append({"epoch": state.epoch, "step": state.step, **state.metrics})
 

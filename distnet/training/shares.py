@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arguments import instance
 from ..core.flat import Slot, Span
-from ..core.tree import matching
 from ..costs.cost import Cost
-from ..costs.regularizers import Regularizer
+from ..costs.regularizers import Regularizer, as_regularizer, checked_regularizers
 from ..distributed.strategies import Strategy
 from ..kernels.elementwise import Summed
 from ..kernels.runtime.workspace import aligned_zeros
@@ -21,14 +19,8 @@ State = dict[str, dict[str, np.ndarray]]
 
 def regularizers_by_name(cost: Cost) -> dict[str, list[Regularizer]]:
     """A callback may add to `cost.regularizers` whatever the constructor takes: a glob, and one without a list."""
-    found: dict[str, list[Regularizer]] = {}
-    parameters = cost.estimator.parameters.copy()
-    for pattern, given in (cost.regularizers or {}).items():
-        listed = given if isinstance(given, list | tuple) else [given]
-        checked = [instance("a regularizer", each, Regularizer, "dn.L2(1e-4)") for each in listed]
-        for name in matching(parameters, pattern, "regularizers"):
-            found.setdefault(name, []).extend(checked)
-    return found
+    given = checked_regularizers(cost.regularizers, cost.trainable)
+    return {name: [as_regularizer(each) for each in listed] for name, listed in given.items()}
 
 
 class Shares:

@@ -31,7 +31,7 @@ def take_over(optimizer: Optimizer, cost: Cost, communicator: Communicator) -> N
         and holder.cost.estimator is cost.estimator
     ):
         holder.close()
-    communicator.together(lambda: optimizer.attach(cost.estimator))
+    communicator.together(lambda: optimizer.attach(cost.trainable))
 
 
 class Trainer:
@@ -76,7 +76,7 @@ class Trainer:
         try:
             dataset = Dataset(x, y, sample_weight, model=self.cost.estimator)
             dataset.join_shards(communicator)
-            dataset.require_rows(with_targets=True)
+            dataset.require_rows(with_targets=self.cost.needs_targets)
             replica.refresh()
             replica.profile.mark, parts = perf_counter(), self._parts(dataset, communicator)
             if communicator.size == 1 or dataset.is_local:
@@ -103,11 +103,11 @@ class Trainer:
         if communicator.size > 1:
             described = communicator.together(lambda: fingerprint(dataset) | shared_by_ranks(self.cost, self.optimizer))
             require_agreement(communicator, described | self._describe_settings())
-        communicator.together(lambda: dataset.require_rows(with_targets=True))
-        communicator.together(lambda: check_data(self.cost, dataset))
+        communicator.together(lambda: dataset.require_rows(with_targets=self.cost.needs_targets))
+        communicator.together(lambda: check_data(self.cost, dataset, dataset.rows))
         remember_names(model, dataset)
         take_over(self.optimizer, self.cost, communicator)
-        replica = Replica(self.cost, self.optimizer, communicator, self._settings, borrows=False)
+        replica = Replica(self.cost, self.optimizer, communicator, self._settings, defers_model=False)
         self._batch_check = BatchCheck(communicator, replica.strategy.layout.size)
         return replica
 

@@ -1,7 +1,7 @@
 """The steps that run in Python, between the kernels."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -23,13 +23,15 @@ def _stationary(machine: Machine, arrays: Sequence[np.ndarray]) -> Sequence[np.n
 def _in_numpy(machine: Machine, node: Node, *arrays: np.ndarray) -> np.ndarray:
     inputs, out = _stationary(machine, arrays), machine.new(node, anywhere=machine.arguments is None)
     if out.size:
-        host(_Weak(lambda out, *inputs: np.copyto(out, value_of(node, inputs, {})), out, *inputs))
+        host(partial(lambda out, *inputs: np.copyto(out, value_of(node, inputs, {})), out, *inputs))
     return out
 
 
 @lowers("checked")
 def _checked(machine: Machine, node: Node, *arrays: np.ndarray) -> np.ndarray:
-    host(_Weak(lambda x, is_wrong: is_wrong.any() and value_of(node, (x, is_wrong), {}), *_stationary(machine, arrays)))
+    host(
+        partial(lambda x, is_wrong: is_wrong.any() and value_of(node, (x, is_wrong), {}), *_stationary(machine, arrays))
+    )
     return machine.viewing(node, arrays[0])
 
 
@@ -37,7 +39,7 @@ def _checked(machine: Machine, node: Node, *arrays: np.ndarray) -> np.ndarray:
 def _sum_over_ranks(machine: Machine, node: Node, x: np.ndarray) -> np.ndarray:
     out = copy(machine.new(node, anywhere=False), x)
     assert machine.hooks.sum_in_place
-    host(_Weak(machine.hooks.sum_in_place, out.reshape(-1)))
+    host(partial(machine.hooks.sum_in_place, out.reshape(-1)))
     return out
 
 
@@ -48,7 +50,12 @@ def _new_results(machine: Machine, node: Node) -> dict[int, np.ndarray]:
 
 @lowers("call")
 def _call(machine: Machine, node: Node, callee: np.ndarray, *arrays: np.ndarray) -> dict[int, np.ndarray]:
-    call, results, inputs, summer = node.setting, _new_results(machine, node), machine.inputs, machine.hooks.sum_in_place
+    call, results, inputs, summer = (
+        node.setting,
+        _new_results(machine, node),
+        machine.inputs,
+        machine.hooks.sum_in_place,
+    )
     backward = results.get(len(call.results))
     places = [at for at in results if at < len(call.results)]
 
@@ -56,14 +63,15 @@ def _call(machine: Machine, node: Node, callee: np.ndarray, *arrays: np.ndarray)
         here = None
         if call.share:
             data_set, length, for_each_row = call.share
-            here = RowsHere(length, int(inputs[place.OFFSET, data_set]) * for_each_row, summer)
+            start, offset = (int(inputs[name, data_set]) * for_each_row for name in (place.START, place.OFFSET))
+            here = RowsHere(length, len(given[0]), start, offset, summer)
         values, found_backward = callee[()](given[: call.arrays], here, inputs)
         for at, out in zip(places, given[call.arrays :], strict=True):
             out[...] = values[at]
         if backward is not None:
             backward[()] = found_backward
 
-    host(_Weak(run, *_stationary(machine, arrays[: call.arrays]), *(results[at] for at in places)))
+    host(partial(run, *_stationary(machine, arrays[: call.arrays]), *(results[at] for at in places)))
     return results
 
 
@@ -77,10 +85,5 @@ def _call_backward(machine: Machine, node: Node, backward: np.ndarray, *gradient
         for at, out in zip(places, given[count:], strict=True):
             out[...] = found[at]
 
-    host(_Weak(run, *_stationary(machine, gradients), *results.values()))
+    host(partial(run, *_stationary(machine, gradients), *results.values()))
     return results
-
-
-def _Weak(function: Any, *arrays: np.ndarray) -> Any:
-    views = [unleased(array) for array in arrays]
-    return lambda: function(*views)

@@ -34,7 +34,9 @@ def _scan(machine: Machine, node: Node, *arrays: np.ndarray) -> list[np.ndarray]
             pass
         pairs = [(old, new) for old, new in zip(carries, body.results, strict=False) if new is not old]
         # One carry may become another, so those that are still to be read are set aside first.
-        pairs = [(old, _copied(new) if any(np.may_share_memory(new, x) for x in carries) else new) for old, new in pairs]
+        pairs = [
+            (old, _copied(new) if any(np.may_share_memory(new, x) for x in carries) else new) for old, new in pairs
+        ]
         for old, new in pairs:
             copy(old, new)
     return carries + stacks

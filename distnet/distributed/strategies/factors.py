@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.context import Context, OuterProduct
 from ...core.flat import ALIGNMENT, Slot, Span
 from ...kernels.elementwise import converted
 from ...kernels.lookup import put_rows
 from ...kernels.runtime.tape import Tape
 from ...kernels.runtime.workspace import Workspace
 from ...kernels.totals import square, total
+
+type Multiply = Callable[[np.ndarray, np.ndarray, np.ndarray], None]  # (left, right, out)
 
 
 class Pair(NamedTuple):
@@ -39,37 +40,34 @@ class Meeting(NamedTuple):
 class Factors:
     """For one recorded pass. They meet in `shared`, in the place of the gradient that they stand for."""
 
-    def __init__(
-        self, context: Context, meeting: Meeting, owned: list[Span], shared: np.ndarray, out: np.ndarray
-    ) -> None:
-        self._context, self._meeting, self._owned, self._shared, self._out = context, meeting, owned, shared, out
+    def __init__(self, samples: int, meeting: Meeting, owned: list[Span], shared: np.ndarray, out: np.ndarray) -> None:
+        self._meeting, self._owned, self._shared, self._out = meeting, owned, shared, out
         self._slots = {id(slot.array): slot for slot in meeting.slots}
         self._products: list[Callable[[], None]] = []
         self._squares = np.zeros(1)
-        self.samples = context.rows
+        self.samples = samples
         self.pairs: list[Pair] = []
         self.seconds = 0.0  # of the last `multiply`
 
-    def offer(self, parameter: np.ndarray, x: np.ndarray, dy: np.ndarray, write: OuterProduct) -> bool:
-        context, slot = self._context, self._slots.get(id(parameter))
-        if slot is None or context.uses[id(parameter)] > 1:
+    def offer(
+        self, parameter: np.ndarray, x: np.ndarray, dy: np.ndarray, rows: int, density: float, write: Multiply
+    ) -> bool:
+        """Whether `x.T @ dy` is taken. Both are this rank's part of matrices with so many `rows`."""
+        if (slot := self._slots.get(id(parameter))) is None:
             return False
         inputs, outputs = parameter.shape
-        rows = self.samples * (x[0].size // inputs)
         middle = slot.start + -(-rows * inputs // ALIGNMENT) * ALIGNMENT
         if middle + rows * outputs > slot.stop:
             return False
         all_x, all_dy = self._shared[slot.start :][: rows * inputs], self._shared[middle:][: rows * outputs]
         pair = Pair(slot, all_x.reshape(rows, inputs), all_dy.reshape(rows, outputs))
-        if not self._meeting.pays(pair, context.density(x)):
+        if not self._meeting.pays(pair, density):
             return False
-        for whole, own in ((pair.x, x), (pair.dy, dy)):
-            context.thinned(whole, context.density(own))
-            if not context.stands_in:
-                put_rows(whole, self._meeting.first_row, own)
-        context.written.add(id(parameter))
-        if context.on_gradient:
-            context.on_gradient(id(parameter))
+        for whole, own in ((pair.x, x), (pair.dy, dy)) if len(x) else ():
+            by_sample = (own if own.flags.c_contiguous else converted(own, own.dtype)).reshape(
+                -1, whole.size // self.samples
+            )
+            put_rows(whole, self._meeting.first_row, by_sample)
         self.pairs.append(pair)
         self._products.append(functools.partial(self._trace_product, pair, write))
         return True
@@ -81,12 +79,11 @@ class Factors:
             while self._products:
                 self._products.pop()()
 
-    def _trace_product(self, pair: Pair, write: OuterProduct) -> None:
+    def _trace_product(self, pair: Pair, write: Multiply) -> None:
         slot, outputs = pair.slot, pair.dy.shape[1]
         for start, stop in filter(None, map(slot.overlap, self._owned)):
             rows = slice((start - slot.start) // outputs, -(-(stop - slot.start) // outputs))
-            part = self._context.thinned(converted(pair.x[:, rows], pair.x.dtype), self._context.density(pair.x))
-            write(part, pair.dy, slot.view(self._out)[rows])
+            write(converted(pair.x[:, rows], pair.x.dtype).T, pair.dy, slot.view(self._out)[rows])
             total(square, self._out[start:stop], self._squares, accumulate=True)
 
     def cover(self, span: Span) -> bool:

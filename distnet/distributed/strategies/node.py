@@ -5,7 +5,6 @@ from typing import Self
 
 import numpy as np
 
-from ...core.context import Context
 from ...core.flat import Layout, Span
 from ...kernels.barrier import WORDS_PER_MEMBER, Barrier
 from ...kernels.elementwise import Summed
@@ -65,8 +64,8 @@ class NodeStrategy(Strategy):
         self._squares = np.zeros(1)
         self._checks: dict[frozenset[str] | None, Tape] = {}
 
-    def _new_factors(self, context: Context, meeting: Meeting) -> Factors:
-        return Factors(context, meeting, self.owned, self.window.gradients[0], self._products)
+    def _new_factors(self, samples: int, meeting: Meeting) -> Factors:
+        return Factors(samples, meeting, self.owned, self.window.gradients[0], self._products)
 
     def _squares_outside_factors(self, spans: list[Span]) -> float:
         factors = self.factors

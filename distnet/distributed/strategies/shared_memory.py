@@ -5,7 +5,6 @@ from time import perf_counter
 
 import numpy as np
 
-from ...core.context import Context
 from ...core.flat import Layout, Span
 from ...kernels.elementwise import Summed, assign
 from ...kernels.runtime.tape import Tape
@@ -40,12 +39,12 @@ class SharedMemory(NodeStrategy):
         with self._add_statuses.recording(run=False):
             assign(self._totals, Summed(window.statuses))
 
-    def factors_for(self, context: Context, is_split_evenly: bool) -> Factors | None:
+    def factors_for(self, samples: int, offset: np.ndarray, is_split_evenly: bool) -> Factors | None:
         def pays(pair: Pair, _density: float) -> bool:
             return _LEAST_SAVING * (pair.x.size / self.owners.size + pair.dy.size) <= pair.slot.array.size
 
         large = [slot for slot in self.layout.slots if slot.array.size >= _LARGE]
-        return None if self._whole else self._new_factors(context, Meeting(large, pays, context.place[2:]))
+        return None if self._whole else self._new_factors(samples, Meeting(large, pays, offset))
 
     def exchange(self) -> list[float]:
         # Each rank vouches for its own gradient, so that nothing is read twice after the barrier.

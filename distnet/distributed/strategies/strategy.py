@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from ...core.context import Context
 from ...core.flat import Layout, Span
 from ...kernels.elementwise import Summed
 from ...kernels.runtime.tape import Tape
@@ -52,8 +51,8 @@ class Strategy:
         self.factors: Factors | None = None  # of this step's pass
         self.waiting = 0.0  # seconds spent on slower ranks, as far as they can be told from transfer
 
-    def factors_for(self, context: Context, is_split_evenly: bool) -> Factors | None:
-        """For a pass over a whole batch through built-in layers: what takes dense gradients as factors, if any."""
+    def factors_for(self, samples: int, offset: np.ndarray, is_split_evenly: bool) -> Factors | None:
+        """What takes gradients as factors in a pass over a whole batch, if any. `offset` is that of this rank's rows."""
         return None
 
     def use(self, factors: Factors | None) -> None:

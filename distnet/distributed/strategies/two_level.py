@@ -14,7 +14,6 @@ from time import perf_counter
 import numpy as np
 
 from ...core.arrays import even_edge
-from ...core.context import Context
 from ...core.flat import Layout
 from ...kernels.runtime.tape import host
 from ..communicator import Communicator
@@ -43,7 +42,7 @@ class TwoLevel(NodeStrategy):
         self._first_ranks = np.array(communicator.all_gather(self.owners.share(communicator.rank)))
         self._swaps: weakref.WeakKeyDictionary[Factors, dict[int, Swap]] = weakref.WeakKeyDictionary()
 
-    def factors_for(self, context: Context, is_split_evenly: bool) -> Factors | None:
+    def factors_for(self, samples: int, offset: np.ndarray, is_split_evenly: bool) -> Factors | None:
         """The samples of one node lie together, so that one message holds them."""
         if not (self._allows_factors and is_split_evenly):
             return None
@@ -54,8 +53,8 @@ class TwoLevel(NodeStrategy):
 
         order = np.argsort(self._first_ranks, kind="stable")
         before = order[: order.tolist().index(self.communicator.rank)]
-        first_row = self._samples_of_ranks(context.rows)[before].sum(keepdims=True)
-        return self._new_factors(context, Meeting(large_matrices(self.layout), pays, first_row))
+        first_row = self._samples_of_ranks(samples)[before].sum(keepdims=True)
+        return self._new_factors(samples, Meeting(large_matrices(self.layout), pays, first_row))
 
     def _samples_of_ranks(self, samples: int) -> np.ndarray:
         size = self.communicator.size

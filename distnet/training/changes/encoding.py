@@ -154,7 +154,7 @@ class Encoder:
         if isinstance(item, _WITH_CONTENT) and id(item) not in self._stored_elsewhere:
             self._set(Place(item, CONTENT), self._is_lenient)
         # Code also reads what no callback would change, such as a logger.
-        is_lenient = self._is_lenient or isinstance(item, type | FunctionType | ModuleType)
+        is_lenient = self._is_lenient or isinstance(item, type | FunctionType | ModuleType | np.ufunc)
         for kind, keys, values in parts_of(item):
             if kind == MEMBER:
                 self._set(Place(item, kind), is_lenient)

@@ -31,7 +31,14 @@ Parts = tuple[str, Sequence[Any], tuple[Any, ...]]  # one kind of part: its keys
 Reader = Callable[[Any], Parts]
 
 _UNCHANGING = (type(None), int, float, complex, str, bytes, range, slice, type(...), np.generic, np.dtype, np.ufunc)
-_MACHINERY = ("distnet.distributed.", "distnet.kernels.", "distnet.training.replica", "distnet.training.hooks")
+_MACHINERY = (
+    "distnet.distributed.",
+    "distnet.kernels.",
+    "distnet.compile.",
+    "distnet.tensor.",
+    "distnet.training.replica",
+    "distnet.training.hooks",
+)
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 _FIXED = MethodType, BuiltinFunctionType, functools.partial, property, staticmethod, classmethod  # slots are read-only
 _SLOTS: dict[type, tuple[str, ...]] = {

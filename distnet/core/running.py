@@ -1,0 +1,253 @@
+"""The one way from NumPy code to a program, and the one cache of programs.
+
+Users' code is traced at every call, so whatever it reads is seen as it is then. A graph that has been seen before
+only gets its new constants. Where none of the user's code ran, unchanged attributes spare the trace as well.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..compile import place
+from ..compile.lowering import Hooks
+from ..compile.program import Program, leaves, optimized
+from ..compile.rows import Placement, Share, mixes_rows, partitioned
+from ..kernels.runtime.workspace import Workspace, aligned_empty
+from ..tensor.array import Array
+from ..tensor.errors import refusal
+from ..tensor.graph import Node, ordered, signature
+from .parametrized import Parametrized
+from .snapshot import Snapshot
+from .tracing import Mode, ModelTrace, Rows, is_eager
+
+_MOST_GRAPHS, _MOST_PROGRAMS, _MOST_TRACES = 16, 32, 256
+_BLOCK_BYTES, _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 1 << 21, 2, 1024
+_LARGEST_COPIED_BYTES = 1 << 21
+
+# (the trace, each data set's arrays) -> the outputs, how ranks hold each, and whatever else the caller needs to know
+type Build = Callable[[ModelTrace, list[list[Array]]], tuple[Sequence[tuple[Node, Placement]], Any]]
+
+
+@dataclass
+class Compiled:
+    """One graph after the passes over the global batch, and its programs for each share of the rows."""
+
+    graph: list[Node]
+    placements: list[Placement]
+    rows: tuple[int, ...]
+    state: dict[Any, np.ndarray]
+    programs: dict[Any, Any] = field(default_factory=dict)
+
+    def for_share(self, own: Sequence[int] | None) -> list[Node]:
+        if own is None:
+            return self.graph
+        return partitioned(self.graph, self.placements, [*map(Share, self.rows, own, strict=True)])
+
+    @cached_property
+    def mixes_rows(self) -> bool:
+        return not all(self.rows) or mixes_rows(self.for_share(self.rows))
+
+    @cached_property
+    def calls_python(self) -> bool:
+        return any(leaf.dtype == object for leaf in leaves(self.graph))
+
+    @cached_property
+    def block_rows(self) -> int:
+        """How many rows to run at once: many, but few enough to stay in the cache."""
+        one, two = (ordered(self.for_share([own] * len(self.rows))) for own in (1, 2))
+        grown = ((b.size - a.size) * a.dtype.itemsize for a, b in zip(one, two, strict=False) if a.op != "broadcast")
+        return min(max(_BLOCK_BYTES // max(1, *grown), _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
+
+
+@dataclass(eq=False)
+class Traced:
+    """What one trace found. The graph's last outputs are the new values of `buffers`."""
+
+    compiled: Compiled
+    constants: dict[Any, Any]
+    form: Any
+    buffers: list[np.ndarray]
+    draws: int
+    snapshot: Snapshot | None  # while it holds, another trace would find the same
+
+    def store_buffers(self, outputs: Sequence[np.ndarray]) -> None:
+        for buffer, value in zip(self.buffers, outputs[len(outputs) - len(self.buffers) :], strict=True):
+            buffer[...] = value
+
+
+@dataclass
+class Request:
+    """What to trace. `holders` are objects beside the model whose attributes `build` reads."""
+
+    model: Parametrized
+    rows: Sequence[Rows]
+    build: Build
+    mode: Mode = Mode()  # noqa: RUF009  (a tuple)
+    holders: Sequence[Any] = ()
+
+
+class Runner:
+    """The programs of one model or cost. They share one workspace."""
+
+    def __init__(self, bfloat16: bool = False) -> None:
+        self.notes: dict[Any, Any] = {}
+        self.place, self.workspace, self._bfloat16 = place.Place(), Workspace(), bfloat16
+        self._compiled: dict[Any, Compiled] = {}
+        self._traced: dict[Any, Traced] = {}
+
+    def trace(
+        self, request: Request, known: dict[Any, Any] | None = None, notes_lines: bool = False
+    ) -> tuple[ModelTrace, list[Node], list[Placement], Any]:
+        """`known` has the values of the program's inputs, for an eager trace."""
+        trace = ModelTrace(
+            request.model, request.rows, request.mode, self.notes, is_eager=known is not None, notes_lines=notes_lines
+        )
+        trace.inputs |= known or {}
+        with trace.running():
+            outputs, form = request.build(trace, trace.data())
+            outputs = [*outputs, *((node, "whole") for _, node in trace.changed_buffers())]
+            trace.updated = [buffer for buffer, _ in trace.changed_buffers()]
+        return trace, [node for node, _ in outputs], [placement for _, placement in outputs], form
+
+    def inputs_of(self, request: Request) -> dict[Any, Any]:
+        arrays = ((n, k, array) for n, rows in enumerate(request.rows) for k, array in enumerate(rows.arrays))
+        return self.place.inputs | {(place.DATA, data_set, number): array for data_set, number, array in arrays}
+
+    def cached(self, key: Any) -> Traced | None:
+        traced = self._traced.get(key)
+        return traced if traced and traced.snapshot and traced.snapshot.holds() and not is_eager() else None
+
+    def traced(self, key: Any, request: Request) -> Traced:
+        """Requests with equal `key` must differ only in what the model and the holders hold."""
+        if traced := self.cached(key):
+            return traced
+        is_whole = all(len(x) == rows.count * rows.for_each_row for rows in request.rows for x in rows.arrays)
+        trace, outputs, placements, form = self.trace(
+            request, self.inputs_of(request) if is_eager() and is_whole else None
+        )
+        identity = signature(outputs), tuple(placements), trace.rows
+        if (compiled := self._compiled.pop(identity, None)) is None:
+            if trace.runs_users_code and not trace.is_eager:
+                self._require_repeatable(request, trace, outputs)
+            if len(self._compiled) >= _MOST_GRAPHS:
+                self.forget()
+            compiled = Compiled(optimized(outputs, self._bfloat16), placements, trace.rows, trace.state)
+        self._compiled[identity] = compiled
+        snapshot = None
+        if not (trace.runs_users_code or trace.copied_state):
+            snapshot = Snapshot([*trace.functions, *request.holders])
+        constants = {label: trace.inputs[label] for label in trace.constants}
+        traced = Traced(compiled, constants, form, trace.updated, trace.draws, snapshot)
+        if snapshot and snapshot.sees_everything and len(self._traced) < _MOST_TRACES:
+            self._traced[key] = traced
+        return traced
+
+    def forget(self) -> None:
+        self._compiled, self._traced, self.workspace = {}, {}, Workspace()
+
+    def _require_repeatable(self, request: Request, first: ModelTrace, outputs: list[Node]) -> None:
+        """Trace again with other values in all that training changes. The constants must come out the same."""
+        arrays = {
+            id(x): x for x in (*first.differentiated, *first.updated) if x.flags.writeable and x.dtype.kind == "f"
+        }
+        saved = [(array, array.copy()) for array in arrays.values()]
+        try:
+            for array, _ in saved:
+                array += 0.25 + np.abs(array) / 2
+            second, again, _, _ = self.trace(request, notes_lines=True)
+        finally:
+            for array, values in saved:
+                array[...] = values
+        for a, b in zip(ordered(outputs), ordered(again), strict=False):
+            values = [trace.known_value(node) for trace, node in ((first, a), (second, b))]
+            differs = isinstance(values[0], np.ndarray) and not np.array_equal(*values, equal_nan=True)
+            is_copied_state = a in first.copied_state
+            if (
+                (differs and not is_copied_state)
+                or (a.op, a.shape) != (b.op, b.shape)
+                or (a.op != "scan" and a.setting != b.setting)
+            ):
+                raise refusal(
+                    "a value that is read here changes from one call to the next, and would be frozen. Read "
+                    "parameters from .parameters inside the traced code, keep state in buffers, and take random "
+                    "numbers and the step from dn.context()",
+                    (second.lines or {}).get(b),
+                )
+
+    def program(self, traced: Traced, own: int | None = None, hooks: Hooks | None = None) -> Program:
+        """For all rows or for `own` of them, with the trace's constants."""
+        compiled, key = traced.compiled, (own, hooks and hooks.sum_in_place)
+        if key not in compiled.programs:
+            if len(compiled.programs) >= _MOST_PROGRAMS:
+                compiled.programs.clear()
+            graph = compiled.for_share(None if own is None else (own,))
+            compiled.programs[key] = Program(graph, self.workspace, compiled.state | self.place.inputs, hooks=hooks)
+        program: Program = compiled.programs[key]
+        program.set_constants(traced.constants)
+        return program
+
+    def run(
+        self, traced: Traced, arrays: Sequence[np.ndarray], own: int | None = None, hooks: Hooks | None = None
+    ) -> list[np.ndarray]:
+        """The outputs, in scratch memory that the next run overwrites."""
+        program = self.program(traced, own, hooks)
+        program.load(arrays)
+        program.run()
+        return program.outputs
+
+    def run_block(self, traced: Traced, arrays: Sequence[np.ndarray], offset: int) -> list[np.ndarray]:
+        """The same for the rows from `offset` on, of a graph that does not mix them."""
+        own = len(arrays[0])
+        self.place.set_run(0, offset == 0)
+        self.place.set_rows(0, offset)
+        return self.run(traced, arrays, None if own == traced.compiled.rows[0] else own)
+
+    def results(self, traced: Traced, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The outputs for all rows, in new arrays. Large ones are not copied, and their scratch memory is not kept."""
+        compiled = traced.compiled
+        size = sum(x.nbytes for x in arrays) + sum(node.size * node.dtype.itemsize for node in compiled.graph)
+        if size <= _LARGEST_COPIED_BYTES:
+            return [output.copy() for output in self.run(traced, arrays)]
+        given = compiled.state | self.place.inputs
+        for leaf in leaves(compiled.graph):
+            if leaf.setting[0] == place.DATA:
+                given[leaf.setting] = np.require(arrays[leaf.setting[2]], leaf.dtype, ("C", "A", "E"))
+        outputs = [aligned_empty(node.shape, node.dtype) for node in compiled.graph]
+        program = Program(compiled.graph, Workspace(), given, outputs)
+        program.set_constants(traced.constants)
+        program.run()
+        return outputs
+
+
+class HasRunner:
+    """Keeps its programs outside its attributes, so that copies, files and comparisons never see them."""
+
+    __slots__ = ("__dict__", "__weakref__", "_runners")
+    _runners: list[Runner]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def take_runner(self) -> Runner:
+        """It is the caller's alone until `return_runner`, so that two threads never share scratch memory."""
+        try:
+            return self._runners.pop()
+        except AttributeError, IndexError:
+            return Runner()
+
+    def return_runner(self, runner: Runner) -> None:
+        object.__setattr__(self, "_runners", [runner])
+
+    @contextmanager
+    def runner(self) -> Iterator[Runner]:
+        """After an error it is dropped, with what it had found out."""
+        yield (runner := self.take_runner())
+        self.return_runner(runner)
+
+
+def key_of(arrays: Sequence[np.ndarray]) -> tuple[Any, ...]:
+    return tuple([(array.shape, array.dtype) for array in arrays])
