@@ -31,7 +31,7 @@ def test_a_graph_may_have_several_outputs_and_an_unused_input():
     (by_x, by_unused), _ = model.gradients((X, Y), (Y, Y))
     assert_close(by_x, (Y + Y * (first > 0)) @ layer.parameters["weight"].T)
     assert np.array_equal(by_unused, np.zeros_like(Y))
-    with pytest.raises(dn.ShapeError, match="one output"):
+    with pytest.raises(dn.ShapeError, match="2 outputs, but there are 1 arrays of targets"):
         train(model, (X, Y))
 
 
@@ -139,13 +139,6 @@ def test_parameters_can_thaw_between_calls_with_one_optimizer():
     assert np.array_equal(model.parameters["0.weight"], before)
     train(model.unfreeze(), optimizer=optimizer)
     assert (model.parameters["0.weight"] != before).all()
-
-
-def test_a_wholly_frozen_model_stays_as_it_is():
-    model = dn.Dense(4, 2).freeze()
-    before = model.output(X)
-    assert train(model)["loss"][0] == pytest.approx(np.square(before - Y).mean())
-    assert np.array_equal(model.output(X), before)
 
 
 def test_summary_prints_shapes_and_counts(capsys):

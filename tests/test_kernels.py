@@ -12,11 +12,13 @@ from scipy import special, stats
 from support.threads import threads
 
 import distnet as dn
-from distnet.kernels import activations, compression, elementwise, lookup, normalization, pooling, randomness, softmax
+from distnet.core.opaque import ForwardContext
+from distnet.kernels import activations, compression, elementwise, lookup, pooling, randomness
 from distnet.kernels.precision import pairs
 from distnet.kernels.product import product
 from distnet.kernels.runtime import processor
 from distnet.kernels.totals import square, total
+from distnet.tensor.opaque import RowsHere
 
 floats = st.sampled_from([np.dtype("float32"), np.dtype("float64")])
 both_types = pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
@@ -199,7 +201,7 @@ def test_functions_are_accurate_over_the_whole_range(kind, dtype):
 @both_types
 def test_exponentials_are_accurate_down_to_the_denormals(dtype):
     x = np.linspace(math.log(np.finfo(dtype).tiny) + 3, -40, 200_001).astype(dtype)
-    found = softmax.softmax(np.stack([x, np.zeros_like(x)], 1))[:, 0]
+    found = dn.Softmax().astype(dtype).output(np.stack([x, np.zeros_like(x)], 1))[:, 0]
     expected = np.exp(x.astype(np.longdouble))
     assert (abs(found - expected) <= 2 * np.spacing(expected.astype(dtype))).all()
 
@@ -278,8 +280,8 @@ def test_softmax_and_its_gradient(rows, columns, dtype, team, seed):
     x *= 1e4 if seed % 5 == 0 else 3
     expected = special.softmax(x.astype(np.float64), 1)
     with threads(team):
-        close(y := softmax.softmax(x), expected)
-        close(softmax.softmax_gradient(y, dy), expected * (dy - (expected * dy).sum(1, keepdims=True)))
+        close((layer := dn.Softmax().astype(dtype)).output(x), expected)
+        close(layer.gradients(x, dy)[0], expected * (dy - (expected * dy).sum(1, keepdims=True)))
 
 
 @settings(max_examples=80)
@@ -290,15 +292,16 @@ def test_cross_entropy(rows, classes, has_labels, smoothing, dtype, team, seed):
     logits *= 1e4 if seed % 5 == 0 else 3
     logits[0, 0] = np.nan if seed % 4 == 0 else 0
     wanted = np.eye(classes)[labels] if has_labels else random.dirichlet(np.ones(classes), rows)
-    weights = guarded(random.uniform(0.5, 2, classes).astype(dtype))
+    weights = random.uniform(0.5, 2, classes).astype(dtype)
+    cost = dn.Cost(dn.Identity(), dn.CrossEntropy(label_smoothing=smoothing, class_weights=weights))
     with threads(team):
         target = guarded((labels if has_labels else wanted).astype(dtype))
-        losses, counts, gradient = softmax.cross_entropy(logits, target, weights, smoothing, 0.5)
+        loss, gradient = cost.cost_for_estimate(logits, target), cost.gradient_for_estimate(logits, target)
     logs = special.log_softmax(logits.astype(np.float64), 1)
     smooth = weights * (wanted * (1 - smoothing) + smoothing / classes)
-    close(losses[:, 0], -(smooth * logs).sum(1))
-    close(counts[:, 0], wanted @ weights)
-    close(gradient, 0.5 * (np.exp(logs) * smooth.sum(1, keepdims=True) - smooth))
+    weight = (wanted @ weights).sum()
+    close(np.array([loss], dtype), [-(smooth * logs).sum() / weight])
+    close(gradient * dtype(weight), np.exp(logs) * smooth.sum(1, keepdims=True) - smooth)
 
 
 @given(sizes, sizes.filter(lambda size: size > 2), floats, teams, seeds)
@@ -308,9 +311,10 @@ def test_layer_norm_and_its_gradient(rows, columns, dtype, team, seed):
     weight, bias = (noise(random, (columns,), dtype) for _ in range(2))
     scale = 1 / np.sqrt(x.var(1, np.float64, keepdims=True) + 0.1)
     normal, weighted = (x - x.mean(1, np.float64, keepdims=True)) * scale, dy * weight.astype(np.float64)
+    layer = dn.LayerNorm(columns, epsilon=0.1).astype(dtype)
+    layer.parameters.update(weight=weight, bias=bias)
     with threads(team):
-        y, means, scales = normalization.layer_norm(x, weight, bias, 0.1)
-        dx = normalization.layer_norm_gradient(x, weight, means, scales, dy)
+        y, dx = layer.output(x), layer.gradients(x, dy)[0]
     close(y, normal * weight + bias, scale=4)
     shift, slope = weighted.mean(1, keepdims=True), (weighted * normal).mean(1, keepdims=True)
     close(dx, (weighted - shift - normal * slope) * scale, scale=8)
@@ -362,7 +366,7 @@ def test_compression_keeps_what_rounding_lost(size, team, seed):
 
 
 def uniforms(shape, dtype=np.float32, key=1, step=0, first_row=0):
-    return dn.Context(np.dtype(dtype), place=np.array([key, step, first_row])).random(shape)
+    return ForwardContext(np.dtype(dtype), RowsHere(0, 0, 0, first_row, None), key=key, step=step).random(shape)
 
 
 def test_random_numbers_are_uniform_and_independent():

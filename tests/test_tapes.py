@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.threads import threads
 
-from distnet.kernels import activations, normalization, randomness, softmax, winograd
+from distnet.kernels import activations, randomness, winograd
 from distnet.kernels.elementwise import add, apply, assign, multiply, update
 from distnet.kernels.product import product
 from distnet.kernels.runtime.tape import Tape, host, repeated
@@ -138,8 +138,6 @@ SETTINGS = {
     "product": lambda s: product(_X, _X, slope=s, **_LEAKY),
     "sparse": lambda s: sparse_product(_X, _X, np.empty_like(_X), slope=s, **_LEAKY),
     "winograd": lambda s: winograd.convolve(_IMAGES, _TAPS, (1, 1), np.empty_like(_IMAGES), slope=s, **_LEAKY),
-    "layer_norm": lambda s: normalization.layer_norm(_X, _X[0], _X[1], s)[0],
-    "cross_entropy": lambda s: softmax.cross_entropy(_X, np.eye(16), np.ones(16), s, s)[2],
     "total": lambda s: total(square, _X, np.zeros(1), s),
     "random": lambda s: randomness.apply_random(lambda x, u, s: x + u * s, _X, s, np.arange(3), 0, 16),
     "formula": lambda s: apply(multiply, _X, s),

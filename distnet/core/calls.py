@@ -82,8 +82,15 @@ def _gradients_build(function: Any, is_tuple: bool, count: int) -> Build:
     """The data are `count` inputs and then the outputs' gradients."""
 
     def build(trace: ModelTrace, data: list[list[Array]]) -> Any:
-        inputs, given = data[0][:count], data[0][count:]
-        outputs = [node for node, _ in output_build(function, is_tuple, True)(trace, [inputs])[0]]
+        given, draws, compute = data[0][count:], trace.draws, output_build(function, is_tuple, True)
+        inputs = [x if x.dtype.kind == "f" else x.astype(np.float64) for x in data[0][:count]]
+        try:
+            outputs = [node for node, _ in compute(trace, [inputs])[0]]
+        except IndexError, TypeError:  # these whole numbers are indices or masks, and have no gradient
+            if all(x.dtype.kind == "f" for x in data[0][:count]):
+                raise
+            inputs, trace.draws = data[0][:count], draws
+            outputs = [node for node, _ in compute(trace, [inputs])[0]]
         if [y.shape for y in outputs] != [g.shape for g in given]:
             shapes = (shape_of(tuple(each)) if len(each) > 1 else each[0].shape for each in (outputs, given))
             raise ShapeError("{} gave shape {}, but got a gradient of {}".format(repr(function), *shapes))

@@ -44,7 +44,7 @@ class Layer(ParametricFunction):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A new setting is checked as the constructor would, and must suit the arrays that the layer has."""
-        if isinstance(value, np.ndarray) and vars(self).get("own_parameters", {}).get(name, value) is not value:
+        if isinstance(value, np.ndarray) and name in ("weight", "bias") and name in self.own_parameters:
             raise AttributeError(f"to change this parameter, write layer.parameters[{name!r}] = values")
         if name in vars(self) and name in (settings := self.settings()) and not self.takes_anything:
             changed = object.__new__(_built_in_kind(type(self)))

@@ -164,7 +164,7 @@ class Runner:
                 array[...] = values
         for a, b in zip(ordered(outputs), ordered(again), strict=False):
             values = [trace.known_value(node) for trace, node in ((first, a), (second, b))]
-            differs = isinstance(values[0], np.ndarray) and not np.array_equal(*values, equal_nan=True)
+            differs = a.dtype != object and np.asarray(values[0]).tobytes() != np.asarray(values[1]).tobytes()
             is_copied_state = a in first.copied_state
             if (
                 (differs and not is_copied_state)

@@ -92,7 +92,7 @@ def value_of(node: Node, arrays: Sequence[Any], inputs: Mapping[Any, Any]) -> An
     if node.op == "scan":
         return _scan(node, arrays, inputs)
     if node.op == "call":
-        results, backward = arrays[0](arrays[1 : 1 + node.setting.arrays], None, inputs)
+        results, backward = arrays[0][()](arrays[1 : 1 + node.setting.arrays], None, inputs)
         return [*results, backward]
     with np.errstate(all="ignore"):
         value = inputs[node.setting] if node.op == "input" else MEANINGS[node.op](node, *arrays)

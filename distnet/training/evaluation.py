@@ -174,7 +174,7 @@ def predict(
 def _predict(model: ParametricFunction, dataset: Dataset, out: Any, communicator: Communicator) -> Batch:
     build = output_build(model, dataset.has_several)
     with Inference(model, dataset, "predict", lambda rows: Request(model, [rows], build)) as inference:
-        like = communicator.together(inference.first_outputs)
+        like = tuple(communicator.together(inference.first_outputs))
         results = _fill(inference, like, dataset.local_rows, out, communicator)
         return results if inference.first.form else results[0]
 

@@ -35,9 +35,8 @@ def compare_with_torch(convolution, x, pools, team, seed):
     gradient, results = noise(random, y.shape, np.float64), []
     for count in (1, team):
         with threads(count):
-            context, gradients = dn.Context.collecting(model, rows=len(x), local_rows=len(x))
-            output, backward = model.forward(x, context)
-            results.append([output, backward(gradient), *gradients.values()])
+            input_gradient, gradients = model.gradients(x, gradient)
+            results.append([model.output(x), input_gradient, *gradients.values()])
     expected = [y, *torch.autograd.grad(y, tensors, torch.tensor(gradient))]
     for alone, shared, wanted in zip(*results, expected, strict=True):
         assert np.array_equal(alone, shared)

@@ -115,7 +115,7 @@ class Machine:
             self._sharers.update(self._owners[node] for node in made if node in self._owners)
             for source in _sources(step):
                 self._release(source)
-            for node, place in ((node, place) for node in made for place in places.get(node, ())):
+            for node, place in [(each, at) for each in made for at in places.get(each, ())]:
                 array, destination = self._arrays[node], destinations[place]
                 if destination is None:
                     self.results[place] = array
@@ -132,9 +132,9 @@ class Machine:
             return self._fused(step)
         arrays, takes_product = [self._arrays[source] for source in step.inputs], self.hooks.takes_product
         is_only_output = self.arguments is None and step in places and step in self._destinations
-        if takes_product and step.op == "matmul" and is_only_output and len(arrays) == 2:
-            if takes_product(places[step][0], step, *arrays):
-                return [None]
+        is_offered = step.op == "matmul" and is_only_output and len(arrays) == 2
+        if takes_product and is_offered and takes_product(places[step][0], step, *arrays):
+            return [None]
         return [LOWERINGS[step.op](self, step, *arrays)]
 
     def _release(self, node: Node) -> None:

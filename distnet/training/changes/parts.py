@@ -129,9 +129,10 @@ def _slots(names: Sequence[str], item: Any) -> Parts:
 
 
 def _slot_names(kind: type) -> Iterator[str]:
+    """Those of distnet's classes hold only its programs."""
     for base in kind.__mro__:
         yield from _SLOTS.get(base, ())
-        if "__slots__" in vars(base) and has_only_attributes(kind):
+        if "__slots__" in vars(base) and has_only_attributes(kind) and not base.__module__.startswith("distnet."):
             yield from (name for name, slot in vars(base).items() if isinstance(slot, MemberDescriptorType))
     if is_users(kind):
         yield "__class__"
