@@ -129,7 +129,7 @@ def test_threads_may_share_a_model():
     batches = [random.standard_normal((200 + index % 3, 4)) for index in range(200)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(model.output, batches))
-    assert all(map(np.array_equal, results, map(model.output, batches)))
+    assert all(map(np.array_equal, results, map(model.output, batches), strict=True))
 
 
 def test_parameters_can_thaw_between_calls_with_one_optimizer():
@@ -228,7 +228,7 @@ def test_an_embedding_refuses_what_is_not_one_of_its_ids(ids):
         ("Concatenate(0)", "batch axis"),
         ("Standardize([0, 0], [1, 0])", "scale above 0"),
         ("Standardize([0, 0], [1])", "one value for each channel"),
-        ("Standardize.from_data([[1.0], [float('nan')]])", "NaN in the data"),
+        ("Standardize.from_data([[1.0], [float('nan')]])", "holds NaN or infinity"),
         ("Sequential()", "at least one layer"),
         ("Sequential(Dense(2, 2), ReLU)", "layer 1 of Sequential is the class ReLU; call it"),
         ("Sequential(abs)", "must be a dn.ParametricFunction"),

@@ -170,7 +170,7 @@ def test_bad_data_is_refused_before_any_weight_changes(x, y, words, way):
         ({"metrics": ["mae"], "validation_data": (X, LABELS)}, "cannot compare outputs"),
         ({"sample_weight": with_last(LABELS, -1)}, "sample_weight must be finite and not negative"),
         ({"sample_weight": LABELS[:5]}, "sample_weight has 5"),
-        ({"sample_weight": X}, "sample_weight has shape (batch, 4)"),
+        ({"sample_weight": X}, "or the mask of y, has shape (batch, 4)"),
         ({"transform": "flip"}, "transform must be a function"),
         ({"transform": lambda x, y, random: x}, "must return (x, y)"),
         ({"transform": lambda x, y, random: (x[1:], y[1:])}, "as many rows"),

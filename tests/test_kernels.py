@@ -144,6 +144,7 @@ def test_bfloat16_pairs_round_to_nearest_even(rows, columns, axis, seed):
 @given(sizes, sizes, sizes, teams, seeds)
 def test_bfloat16_products_round_their_operands_and_sum_in_float32(rows, depth, columns, team, seed):
     """Through a step of training, which is float32 on a processor without such products."""
+    rows, depth, columns = rows + 1, depth + 1, columns + 1  # a sum of one term is a plain multiplication
     random, model = np.random.default_rng(seed), dn.Sequential(dn.Dense(depth, depth), dn.Dense(depth, columns))
     rounded = to_bfloat16 if processor.HAS_BFLOAT16 else np.asarray
     model.parameters["0.weight"][...] = np.eye(depth)
@@ -281,7 +282,9 @@ def test_softmax_and_its_gradient(rows, columns, dtype, team, seed):
     expected = special.softmax(x.astype(np.float64), 1)
     with threads(team):
         close((layer := dn.Softmax().astype(dtype)).output(x), expected)
-        close(layer.gradients(x, dy)[0], expected * (dy - (expected * dy).sum(1, keepdims=True)))
+        found, is_finite = layer.gradients(x, dy)[0], np.isfinite(expected).all(1)
+    close(found[is_finite], (expected * (dy - (expected * dy).sum(1, keepdims=True)))[is_finite])
+    assert np.isnan(found[~is_finite]).any(1).all()
 
 
 @settings(max_examples=80)
@@ -301,7 +304,7 @@ def test_cross_entropy(rows, classes, has_labels, smoothing, dtype, team, seed):
     smooth = weights * (wanted * (1 - smoothing) + smoothing / classes)
     weight = (wanted @ weights).sum()
     close(np.array([loss], dtype), [-(smooth * logs).sum() / weight])
-    close(gradient * dtype(weight), np.exp(logs) * smooth.sum(1, keepdims=True) - smooth)
+    close(gradient * float(weight), np.exp(logs) * smooth.sum(1, keepdims=True) - smooth)
 
 
 @given(sizes, sizes.filter(lambda size: size > 2), floats, teams, seeds)

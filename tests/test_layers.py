@@ -215,7 +215,7 @@ def test_threads_change_no_bit(case):
             train(model, case)
             results.append([model.output(case.batch(np.float32)), *model.parameters.values(), *model.buffers.values()])
     for other in results[1:]:
-        assert all(map(np.array_equal, results[0], other))
+        assert all(map(np.array_equal, results[0], other, strict=True))
 
 
 @table(SMALL)
@@ -255,9 +255,9 @@ def test_the_caller_owns_results_and_keeps_its_arrays(case):
     kept = [array.copy() for array in results]
     model.output(other := case.batch(np.float32, seed=1))
     model.gradients(other, output_gradient + 1)
-    assert all(map(np.array_equal, results, kept))
+    assert all(map(np.array_equal, results, kept, strict=True))
     assert not any(np.shares_memory(a, b) for a in results for b in (*members(x), output_gradient))
-    assert all(map(np.array_equal, members(x), members(case.batch(np.float32))))
+    assert all(map(np.array_equal, members(x), members(case.batch(np.float32)), strict=True))
     assert np.array_equal(output_gradient, noise(output_gradient.shape, np.float32))
 
 

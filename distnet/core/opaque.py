@@ -128,6 +128,14 @@ class _Callee:
         x = as_given(tuple(arrays) if self.is_tuple else arrays[0], self.dtype)
         return run_forward(self.function.forward, x, context, self.name)
 
+    def as_sampled(self, arrays: Sequence[np.ndarray], *_: Any) -> tuple[Any, Any]:
+        """In place of a call, where any likely values will do."""
+
+        def no_gradients(*_: Any) -> list[np.ndarray]:
+            return [np.zeros(x.shape) for x in (*arrays, *self.parameters)]
+
+        return [np.resize(y, (len(arrays[0]), *y.shape[1:])) for y in members(self.output)], no_gradients
+
     def __call__(self, arrays: Sequence[np.ndarray], here: RowsHere | None, inputs: Any) -> tuple[Any, opaque.Backward]:
         rows = len(arrays[0])
         numbers = (int(inputs[label]) for label in (place.KEY, place.STEP))

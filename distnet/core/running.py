@@ -93,8 +93,8 @@ class Request:
 class Runner:
     """The programs of one model or cost. They share one workspace."""
 
-    def __init__(self, bfloat16: bool = False) -> None:
-        self.notes: dict[Any, Any] = {}
+    def __init__(self, bfloat16: bool = False, notes: dict[Any, Any] | None = None) -> None:
+        self.notes = {} if notes is None else notes
         self.place, self.workspace, self._bfloat16 = place.Place(), Workspace(), bfloat16
         self._compiled: dict[Any, Compiled] = {}
         self._traced: dict[Any, Traced] = {}
@@ -169,7 +169,7 @@ class Runner:
             if (
                 (differs and not is_copied_state)
                 or (a.op, a.shape) != (b.op, b.shape)
-                or (a.op != "scan" and a.setting != b.setting)
+                or (a.op != "scan" and (a.setting,) != (b.setting,))
             ):
                 raise refusal(
                     "a value that is read here changes from one call to the next, and would be frozen. Read "

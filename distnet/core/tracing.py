@@ -215,6 +215,8 @@ class ModelTrace(Trace):
     def samples(self, nodes: Sequence[Node]) -> list[np.ndarray]:
         """Values that the nodes may take, for one row of each data set where they follow the rows."""
         inputs = self.inputs | place.Place(len(self.rows)).inputs
+        callees = {label: x[()] for label in self.constants if (x := inputs[label]).dtype == object}
+        inputs |= {label: np.array(callee.as_sampled, object) for label, callee in callees.items()}
         for data_set, rows in enumerate(self._data):
             for number, array in enumerate(rows.arrays):
                 first = array[: rows.for_each_row] if len(array) else np.zeros((min(1, rows.count), *array.shape[1:]))

@@ -82,7 +82,9 @@ class _Pass:
 
 class Passes:
     def __init__(self, cost: Cost, strategy: Strategy, profile: Profile, seed: int, bfloat16: bool) -> None:
-        self._cost, self.strategy, self._profile, self.runner = cost, strategy, profile, Runner(bfloat16)
+        self._cost, self.strategy, self._profile = cost, strategy, profile
+        with cost.runner() as checked:  # the checks before training have run any opaque layers
+            self.runner = Runner(bfloat16, checked.notes)
         self.runner.place.set_run(derive_key("layers", seed), strategy.communicator.rank == 0)
         self.weights: dict[Any, np.ndarray] = {}
         self.terms: dict[str, np.ndarray] = {}  # this rank's sums in the last step

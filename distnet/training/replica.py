@@ -145,6 +145,7 @@ class Replica:
             self._settings.checked(self.cost)
             self.optimizer.check_settings(self.cost.trainable)
             form = self._form_of(layout := Layout(self.cost.trainable))
+        self.passes.runner.notes.clear()
         if form != self._form:
             self.close()
             return self._build()
