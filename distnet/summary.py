@@ -64,7 +64,9 @@ def _tabulate(model: ParametricFunction, input_shape: Any) -> str:
     x = sample_input(input_shape, model.dtype)
     Runner().trace(Request(model, [Rows(1, members(x))], build))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows]
+    lines = [
+        "  ".join([*map(str.ljust, row[:-1], widths[:-1], strict=True), row[-1].rjust(widths[-1])]) for row in rows
+    ]
     sizes = {name: array.size for name, array in model.parameters.items()}
     total, frozen = sum(sizes.values()), sum(sizes[name] for name in model.frozen)
     return "\n".join([*lines, f"{total:,} parameters in {model.dtype}, {total - frozen:,} of them trained"])

@@ -162,11 +162,11 @@ def test_what_a_formula_captures_is_in_its_key(kind):
 
 def test_environment_variables_and_changed_constants_are_in_the_key(monkeypatch):
     formula = _defined("import os\ndef formula(x): return x * float(os.environ.get('SCALING', 1))")
-    before = digest_of(formula), digest_of(functions._split_exponential)
+    before = digest_of(formula), digest_of(functions.tanh)
     monkeypatch.setenv("SCALING", "2")
-    monkeypatch.setattr(functions, "_LN2_HIGH", {4: 0.5, 8: 0.5})
+    monkeypatch.setattr(functions, "_LARGEST_REDUCED_ANGLE", 4.0)
     assert digest_of(formula) != before[0]
-    assert digest_of(functions._split_exponential) != before[1]
+    assert digest_of(functions.tanh) != before[1]
 
 
 def test_training_needs_no_numba_and_ignores_its_variables(tmp_path):

@@ -1,5 +1,7 @@
 """A function's `output`, `gradients` and `forward`, each derived from its `compute`."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ from ..compile.lowering import Hooks
 from ..compile.rows import PARTIAL, Placement, Split
 from ..tensor import primitives as p
 from ..tensor.array import Array
-from ..tensor.graph import Node
+from ..tensor.graph import Node, ordered, users_of
 from ..tensor.operands import node_of
 from .arrays import Batch, blocks, like_batch, members, numeric_batch, shape_of
 from .errors import ShapeError
@@ -78,26 +80,36 @@ def output(function: Any, data: Any) -> Batch:
     return with_runner(function, work)
 
 
+def _as_floats(whole_numbers: Node, outputs: Sequence[Node]) -> list[Node]:
+    """Their conversions, if they are only ever used as floats, as pixels are. Otherwise they have no gradient."""
+    users, found, pending = users_of(ordered(outputs)), [], [whole_numbers]
+    while pending:
+        for user in users.get(pending.pop(), ()):
+            if user.op != "reshape" and not (user.is_map("cast") and user.is_float):
+                return []
+            (pending if user.op == "reshape" else found).append(user)
+    return found
+
+
 def _gradients_build(function: Any, is_tuple: bool, count: int) -> Build:
     """The data are `count` inputs and then the outputs' gradients."""
 
     def build(trace: ModelTrace, data: list[list[Array]]) -> Any:
-        given, draws, compute = data[0][count:], trace.draws, output_build(function, is_tuple, True)
-        inputs = [x if x.dtype.kind == "f" else x.astype(np.float64) for x in data[0][:count]]
-        try:
-            outputs = [node for node, _ in compute(trace, [inputs])[0]]
-        except IndexError, TypeError:  # these whole numbers are indices or masks, and have no gradient
-            if all(x.dtype.kind == "f" for x in data[0][:count]):
-                raise
-            inputs, trace.draws = data[0][:count], draws
-            outputs = [node for node, _ in compute(trace, [inputs])[0]]
+        inputs, given = data[0][:count], data[0][count:]
+        outputs = [node for node, _ in output_build(function, is_tuple, True)(trace, [inputs])[0]]
         if [y.shape for y in outputs] != [g.shape for g in given]:
             shapes = (shape_of(tuple(each)) if len(each) > 1 else each[0].shape for each in (outputs, given))
             raise ShapeError("{} gave shape {}, but got a gradient of {}".format(repr(function), *shapes))
         pairs = [(y, node_of(g, y.dtype)) for y, g in zip(outputs, given, strict=True) if y.is_float]
         arrays = list(trace.parameters.values())
-        found = trace.gradients([y for y, _ in pairs], [g for _, g in pairs], [*(x.node for x in inputs), *arrays])
-        found = [p.cast(node, trace.dtype) for node in found]
+        sources = [[x.node] if x.dtype.kind == "f" else _as_floats(x.node, outputs) for x in inputs]
+        flat = [*itertools.chain(*sources), *arrays]
+        parts = iter(trace.gradients([y for y, _ in pairs], [g for _, g in pairs], flat))
+        found = []
+        for x, each in zip(inputs, sources, strict=True):
+            terms = [p.reshape(p.cast(next(parts), trace.dtype), x.shape) for _ in each]
+            found.append(functools.reduce(p.add, terms, p.full(x.shape, 0, trace.dtype)))
+        found += parts
         return [*((node, Split(0)) for node in found[:count]), *((node, PARTIAL) for node in found[count:])], arrays
 
     return build

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -138,7 +138,6 @@ def _built_in_kind(kind: type) -> type[Layer]:
     return next(base for base in kind.__mro__ if base.__module__.startswith("distnet."))
 
 
-@cache
 def _setting_names(kind: type[Layer]) -> list[str]:
     arguments = list(inspect.signature(kind.__init__).parameters.values())[1:]
     return [each.name for each in arguments if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

@@ -121,8 +121,7 @@ class ModelTrace(Trace):
             is_widened = node.dtype == FLOAT32 or (node.is_float and key not in self.buffers)
             reason = "a parameter cannot be changed in place here; work on a .copy(), or keep state in buffers"
             node = self._first_nodes[key] = p.cast(node, self.dtype) if is_widened else node
-            self.stand_ins[key] = Array(node, read_only=None if key in self.buffers else reason)
-            self.stand_ins[key]._changes[1] = 0
+            self.stand_ins[key] = Array(node, read_only=None if key in self.buffers else reason, scans=0)
         return self.stand_ins[key]
 
     def known_stand_in(self, value: Any) -> Array | None:

@@ -108,7 +108,7 @@ class WithOwnGradient(ParametricFunction):
 
 
 class FunctionLoss(Loss):
-    """A plain function `(estimate, target) -> losses`. Targets `(n,)` suit estimates `(n, 1)`; others are left alone."""
+    """A plain function `(estimate, target) -> losses`. Targets `(n,)` suit estimates `(n, 1)`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.value = function  # type: ignore[method-assign]

@@ -45,7 +45,7 @@ def given(value: Any) -> Any:
         return value
     if isinstance(value, list | tuple) and holds_stand_in(value):
         return np.stack([given(item) for item in value])
-    if (stand_in := running_trace("a traced array").stand_ins.get(id(value))) is not None:
+    if (stand_in := running_trace("a traced array").known_stand_in(value)) is not None:
         return stand_in
     if np.ma.is_masked(value):
         raise refusal("a masked array has no meaning here; use its .filled(0) and np.where with its .mask")

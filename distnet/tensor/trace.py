@@ -33,7 +33,7 @@ class Trace:
         self.runs_users_code = False
         self.has_seeded = False  # a generator of its own, whose numbers are then constants
         self.refused: TraceError | None = None
-        self._seen: dict[tuple[int, np.dtype], Node] = {}
+        self._seen: dict[tuple[int, np.dtype], tuple[Node, Any]] = {}
         self._values: dict[Node, Any] = {}
         self._operations = 0
         self._frame: FrameType | None = None
@@ -71,12 +71,12 @@ class Trace:
         """An input that holds a copy of `value`, so that the same program serves when that changes."""
         with np.errstate(over="ignore"):
             copy = np.array(value, dtype, order="C")
-        known = self._seen.get((id(value), dtype))
+        known, _ = self._seen.get((id(value), dtype), (None, None))
         if known and known.shape == copy.shape and self.inputs[known.setting].tobytes() == copy.tobytes():
             return known
         node = self.outside_value(copy, copy.shape, dtype)
         if copy.ndim:  # numbers that are equal by chance must not change the program
-            self._seen[id(value), dtype] = node
+            self._seen[id(value), dtype] = node, value  # kept, or another array might get its id
         return node
 
     def outside_value(self, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> Node:

@@ -19,7 +19,6 @@ from support.problems import (
 )
 
 import distnet as dn
-from distnet.training.replica import Replica
 
 pytestmark = pytest.mark.mpi(min_size=2)
 RANK, LAST = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size - 1

@@ -58,7 +58,9 @@ def results(model, loss, x, y, comm):
 
 def test_the_table_has_every_layer():
     exported = {name: getattr(dn, name) for name in dn.__all__ if not name.startswith("Distnet")}
-    layers = {name for name, kind in exported.items() if isinstance(kind, type) and getattr(kind, "has_fixed_arrays", False)}
+    layers = {
+        name for name, kind in exported.items() if isinstance(kind, type) and getattr(kind, "has_fixed_arrays", False)
+    }
     assert {name for name in layers if issubclass(exported[name], dn.ParametricFunction)} == {
         *LAYERS,
         "Sequential",

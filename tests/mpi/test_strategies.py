@@ -210,11 +210,12 @@ def test_float32_replicas_stay_bit_identical(strategy):
     assert_close(arrays_of(model), arrays_of(alone), tolerance=1e-4)
 
 
-def test_a_replica_that_rounds_differently_is_put_right(strategy):
+def test_a_replica_that_rounds_differently_is_put_right(strategy, repairs):
     class RoundsItsOwnWay(dn.Optimizer):
         def update(self, weights, gradient, state):
             weights -= self.learning_rate * gradient * (1 + 1e-13 * dn.world().rank)
 
     model = perceptron()
     fit(model, optimizer=RoundsItsOwnWay(0.1), strategy=strategy)
+    repairs.clear()
     assert_same_on_every_rank(arrays_of(model))

@@ -52,7 +52,7 @@ class Strategy:
         self.waiting = 0.0  # seconds spent on slower ranks, as far as they can be told from transfer
 
     def factors_for(self, samples: int, offset: np.ndarray, is_split_evenly: bool) -> Factors | None:
-        """What takes gradients as factors in a pass over a whole batch, if any. `offset` is that of this rank's rows."""
+        """What takes gradients as factors in a pass over a whole batch, if any. `offset` is this rank's."""
         return None
 
     def use(self, factors: Factors | None) -> None:
