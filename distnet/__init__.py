@@ -29,7 +29,8 @@ from .distributed.job import world
 from .formats.model_file import load, save
 from .formats.onnx_file import export_onnx
 from .layers.activations import GELU, Identity, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
-from .layers.convolution import Conv1D, Conv2D
+from .layers.attention import Attention, TransformerBlock
+from .layers.convolution import Conv1D, Conv2D, Conv3D
 from .layers.dense import Dense
 from .layers.dropout import Dropout
 from .layers.embedding import Embedding
@@ -37,7 +38,10 @@ from .layers.graph import Graph, Input, Residual, Sequential
 from .layers.merging import Add, Concatenate, Multiply
 from .layers.normalization import BatchNorm, LayerNorm, Standardize
 from .layers.pooling import AveragePool1D, AveragePool2D, GlobalAveragePool, MaxPool1D, MaxPool2D, Upsample2D
+from .layers.recurrent import GRU, LSTM
+from .layers.sequences import LearnedPositions, SinusoidalPositions
 from .layers.shaping import Flatten, Reshape
+from .layers.spectral import SpectralConv
 from .optimizers.optimizer import Optimizer
 from .optimizers.rules import LAMB, SGD, Adam, AdamW, RMSprop
 from .optimizers.schedules import CosineDecay, StepDecay, Warmup
@@ -60,9 +64,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GELU",
+    "GRU",
     "L1",
     "L2",
     "LAMB",
+    "LSTM",
     "MAE",
     "MSE",
     "SGD",
@@ -70,6 +76,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Add",
+    "Attention",
     "AveragePool1D",
     "AveragePool2D",
     "BatchNorm",
@@ -81,6 +88,7 @@ __all__ = [
     "Context",
     "Conv1D",
     "Conv2D",
+    "Conv3D",
     "CosineDecay",
     "Cost",
     "CrossEntropy",
@@ -100,6 +108,7 @@ __all__ = [
     "LaunchError",
     "LayerNorm",
     "LeakyReLU",
+    "LearnedPositions",
     "LocalShard",
     "Loss",
     "MaxNorm",
@@ -127,9 +136,11 @@ __all__ = [
     "ShapeError",
     "SiLU",
     "Sigmoid",
+    "SinusoidalPositions",
     "Softmax",
     "Softplus",
     "Source",
+    "SpectralConv",
     "Standardize",
     "State",
     "StepDecay",
@@ -138,6 +149,7 @@ __all__ = [
     "TopKAccuracy",
     "TraceError",
     "Trainer",
+    "TransformerBlock",
     "Upsample2D",
     "Warmup",
     "check_gradients",

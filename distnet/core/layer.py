@@ -20,6 +20,7 @@ class Layer(ParametricFunction):
     """A subclass keeps each constructor argument in an attribute of the same name, and writes `compute`."""
 
     has_fixed_arrays = True
+    is_base: ClassVar[bool] = True  # where a class says so itself, it cannot run, and no file may name it
     input_axes: ClassVar[tuple[str, ...] | None] = None  # None: any; "..." stands for any further axes
     keeps_input_type: ClassVar[bool] = False  # else `compute` gets the model's, which may round the data
     takes_several: ClassVar[bool] = False

@@ -15,7 +15,6 @@ from ..core.tree import walk
 from ..kernels.runtime.workspace import aligned_zeros
 
 DEEPEST_NESTING, MOST_LAYER_USES, LARGEST_PLAIN_SIZE, LONGEST_NAME = 64, 100_000, 1 << 16, 32
-_BASES = ("Activation", "Affine", "Convolution", "Network", "Pool", "_Normalization")  # which cannot run
 
 
 class OwnLayerError(ValueError):
@@ -60,7 +59,7 @@ def _build_layers(entries: list[dict[str, Any]], values_in_file: int) -> Paramet
     for entry in entries:
         if entry.get("users_own"):
             raise OwnLayerError(entry["type"])
-        if entry["type"] not in Layer.by_name or entry["type"] in _BASES:
+        if entry["type"] not in Layer.by_name or "is_base" in vars(Layer.by_name[entry["type"]]):
             raise ValueError(f"there is no layer called {entry['type']!r}")
         limit = (
             1 << 31 if entry["type"] == "Reshape" else max(LARGEST_PLAIN_SIZE, values_in_file, len(entry["parts"]) * 2)

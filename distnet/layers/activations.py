@@ -1,10 +1,11 @@
 """Functions without parameters that keep their input's shape."""
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..core.arguments import real_number
+from ..core.arguments import flag, real_number
 from ..core.layer import Layer
 from ..tensor import special
 
@@ -19,6 +20,7 @@ class Identity(Layer):
 
 
 class Activation(Layer):
+    is_base = True
     is_rectifier: ClassVar[bool] = True  # passes about half its input's variance
 
 
@@ -60,11 +62,20 @@ class Sigmoid(Activation):
         return None if super().ends_in(normalization) is None else normalization == "sigmoid"
 
 
+def gelu(x: Any, approximate: bool) -> Any:
+    if approximate:  # (1 + tanh(u)) / 2 = sigmoid(2u)
+        return x * special.sigmoid(x * (math.sqrt(8 / math.pi) * (1 + 0.044715 * np.square(x))))
+    return x * special.ndtr(x)
+
+
 class GELU(Activation):
-    """y = x Φ(x), with the exact normal distribution Φ."""
+    """y = x Φ(x), with the exact normal distribution Φ or, as in GPT-2, its approximation by tanh."""
+
+    def __init__(self, approximate: bool = False) -> None:
+        self.approximate = flag("approximate", approximate)
 
     def compute(self, x: Any) -> Any:
-        return x * special.ndtr(x)
+        return gelu(x, self.approximate)
 
 
 class SiLU(Activation):

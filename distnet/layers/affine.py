@@ -9,9 +9,15 @@ from ..core.layer import Layer, Shapes
 from .activations import Activation
 
 
+def uniform_weights(random: np.random.Generator, shape: tuple[int, ...], fan: float) -> np.ndarray:
+    """Of variance 2 / fan."""
+    return (random.random(shape, np.float32) - 0.5) * (2 * math.sqrt(6 / fan))
+
+
 class Affine(Layer):
     """y = linear(x, weight) + bias. A subclass writes `linear`."""
 
+    is_base = True
     bias: bool
 
     def weight_shape(self) -> tuple[int, ...]:
@@ -31,7 +37,7 @@ class Affine(Layer):
         """He's uniform weights before a rectifier, and Glorot's elsewhere."""
         *window, inputs, outputs = shape = self.weight_shape()
         fan = math.prod(window) * (inputs if vars(self).get("_feeds_rectifier") else inputs + outputs)
-        return {"weight": (random.random(shape, np.float32) - 0.5) * (2 * math.sqrt(6 / fan))}
+        return {"weight": uniform_weights(random, shape, fan)}
 
     def compute(self, x: Any) -> Any:
         parameters = self.parameters

@@ -15,6 +15,7 @@ class Convolution(Affine):
     `padding` is "valid", "same", or the zeros to add on both sides of each axis.
     """
 
+    is_base = True
     axes: ClassVar[int]
 
     def __init__(
@@ -55,3 +56,10 @@ class Conv2D(Convolution):
 
     axes = 2
     input_axes = ("height", "width", "in_channels")
+
+
+class Conv3D(Convolution):
+    """From `(batch, depth, height, width, in_channels)` to a volume of `out_channels`."""
+
+    axes = 3
+    input_axes = ("depth", "height", "width", "in_channels")

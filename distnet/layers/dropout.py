@@ -7,6 +7,14 @@ from ..core.context import context
 from ..core.layer import Layer
 
 
+def dropped(x: Any, rate: float) -> Any:
+    return _masked(x, rate) if rate else x
+
+
+def _masked(x: Any, rate: float) -> Any:
+    return x * ((context().random(x.shape) >= rate) * (1 / (1 - rate))) if context().training else x
+
+
 class Dropout(Layer):
     """In training, zero each value with probability `rate` and divide the rest by `1 - rate`."""
 
@@ -14,6 +22,4 @@ class Dropout(Layer):
         self.rate = real_number("rate", rate, least=0, below=1)
 
     def compute(self, x: Any) -> Any:
-        if not context().training:
-            return x
-        return x * ((context().random(x.shape) >= self.rate) * (1 / (1 - self.rate)))
+        return _masked(x, self.rate)  # at a rate of 0 too, so that a change of rate shifts no other layer's masks

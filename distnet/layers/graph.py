@@ -32,7 +32,7 @@ class Step:
 class Network(Layer):
     """Runs `steps` in order. Subclasses say what the steps are."""
 
-    takes_anything = True
+    is_base, takes_anything = True, True
     input_count = 1
     steps: list[Step]
     results: tuple[int, ...]

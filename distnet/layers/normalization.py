@@ -26,8 +26,17 @@ def moments(x: Any, axes: Any) -> tuple[Any, Any, Any]:
     return deviation - shift, estimate + shift, abs(variance)
 
 
+def layer_normalized(x: Any, epsilon: float, axes: Any = -1) -> Any:
+    centred, _, variance = moments(x, axes)
+    return centred * (1 / np.sqrt(variance + epsilon))
+
+
+def rms_normalized(x: Any, epsilon: float) -> Any:
+    return x * (1 / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon))
+
+
 class _Normalization(Layer):
-    input_axes = ("...", "channels")
+    is_base, input_axes = True, ("...", "channels")
     channels: int
     epsilon: float
 

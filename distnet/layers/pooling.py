@@ -14,6 +14,7 @@ from .padding import checked_padding, margins_for
 class Pool(Layer):
     """Windows of `size`, `stride` apart (by default, side by side). Pixels left over are dropped."""
 
+    is_base = True
     axes: ClassVar[int]
     takes_largest: ClassVar[bool]
     keeps_range = ("sigmoid",)
