@@ -13,6 +13,7 @@ from ..core.arguments import real_number, whole_number
 from ..core.errors import MismatchError
 from .failures import Report
 from .forks import ending_children
+from .groups import Group
 
 
 def default_stall_timeout() -> float:
@@ -50,7 +51,7 @@ class Activity:
 
 
 class Communicator:
-    """`sum`, `broadcast` and `barrier` are for users. The rest belongs inside an `operation`."""
+    """`sum`, `broadcast`, `barrier` and `split` are for users. The rest belongs inside an `operation`."""
 
     rank, size = 0, 1
     is_oversubscribed = False
@@ -86,6 +87,14 @@ class Communicator:
         """Return once every rank has called it."""
         with self.operation("world().barrier"):
             pass
+
+    def split(self, members: int) -> Group:
+        """Divide the ranks among so many members of an ensemble, and return this rank's group."""
+        return Group(self, members)
+
+    def part(self, parts: int, index: int) -> Communicator:
+        """The ranks that give the same `index`. Each count of `parts` must always divide them in the same way."""
+        return self
 
     @contextmanager
     def operation(self, name: str, stall_timeout: float | None = None) -> Iterator[None]:

@@ -15,6 +15,7 @@ from ..core.arguments import real_number
 from ..core.errors import LaunchError
 from . import cores, launcher
 from .communicator import SINGLE, Communicator, is_on_every_rank
+from .groups import Group
 
 _SECONDS_TO_REACH_MPI = 4
 
@@ -47,7 +48,7 @@ def _mpi_world() -> Communicator:
 
 
 def world() -> Communicator:
-    """All ranks of the job, with `rank`, `size`, `sum`, `broadcast` and `barrier`."""
+    """All ranks of the job, with `rank`, `size`, `sum`, `broadcast`, `barrier` and `split`."""
     return _mpi_world() if _has_mpi_world() else SINGLE
 
 
@@ -55,6 +56,8 @@ def resolve(comm: Any, stall_timeout: float | None = None) -> Communicator:
     """The ranks that a call with `comm=` runs on. If this starts MPI, `stall_timeout` holds for that too."""
     if Communicator.in_callback:
         return SINGLE
+    if isinstance(comm, Group):
+        return comm.communicator
     if comm is not None:
         return comm if isinstance(comm, Communicator) else _with_mpi(comm)
     if stall_timeout is not None and _has_mpi_world() and not _script_started_mpi():

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..core.errors import LaunchError
 from . import cores, launcher
-from .communicator import Activity, Communicator
+from .communicator import SINGLE, Activity, Communicator
 from .mpi import MPI, abort
 from .watch import EXIT, Watch, Watchman
 
@@ -113,6 +113,7 @@ class MpiCommunicator(_Group):
         self._control, self._comm = self._copy(comm), self._copy(comm)
         self.watch = Watch(self.activity, self.rank, self.size, self._send, self._receive, abort)
         self._sending: list[Any] = []
+        self._parts: dict[int, Any] = {}  # kept, since MPI runs out of communicators
         _watchman().add(self.watch)
         self.activity.waiting_since = time.monotonic()  # splitting has no non-blocking form
         self._node = _Group(self._comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank), self.activity)
@@ -153,6 +154,13 @@ class MpiCommunicator(_Group):
     def node_sizes(self) -> list[int]:
         return self._node_sizes
 
+    def part(self, parts: int, index: int) -> Communicator:
+        if parts == 1:
+            return self
+        if parts not in self._parts:
+            self._parts[parts] = self._comm.Split(index, self.rank)
+        return wrap(self._parts[parts]) or SINGLE
+
     def begin(self, name: str, step: int | None = None) -> None:
         if _is_forked:
             raise RuntimeError(f"{name} needs the ranks of the job, and a forked process is not one of them")
@@ -179,7 +187,7 @@ class MpiCommunicator(_Group):
 
     def free(self) -> None:
         _watchman().remove(self.watch)
-        for comm in (self._control, self._comm, self._node._comm, self._across_nodes._comm):
+        for comm in (self._control, self._comm, self._node._comm, self._across_nodes._comm, *self._parts.values()):
             comm.Free()
 
 
@@ -220,7 +228,7 @@ def wrap(comm: Any) -> Communicator | None:
     """The communicator for `comm` or the world, made once and freed with it; `None` for one rank."""
     comm = MPI.COMM_WORLD if comm is None else comm
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
-        raise TypeError(f"comm must be an mpi4py communicator that holds this rank, not {comm!r}")
+        raise TypeError(f"comm must be an mpi4py communicator that holds this rank, or a world().split, not {comm!r}")
     if comm.size == 1:
         return None
     if (serial := comm.Get_attr(_key())) is None:
