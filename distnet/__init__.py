@@ -26,6 +26,7 @@ from .data.sharing import shared
 from .data.sources import Concatenated, Source
 from .distributed import job as _job
 from .distributed.job import world
+from .formats.library import export_library
 from .formats.model_file import load, save
 from .formats.onnx_file import export_onnx
 from .layers.activations import GELU, Identity, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
@@ -156,6 +157,7 @@ __all__ = [
     "context",
     "derivative",
     "evaluate",
+    "export_library",
     "export_onnx",
     "fit",
     "load",

@@ -9,7 +9,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 # These run only when they are named: they need a launcher, the `peers` extra, or root and Debian's packages.
-collect_ignore = ["mpi", "peers", "slurm", "hosts"]
+collect_ignore = ["mpi", "peers", "slurm", "hosts", "library"]
 # Where these have no build, a test that imports one is left out, and is named at the end.
 WITHOUT_A_BUILD = ("h5py", "onnxruntime") if sys.version_info >= (3, 15) else ()
 

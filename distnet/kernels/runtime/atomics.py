@@ -15,7 +15,7 @@ def write_shared(words: Pointer, index: Value | int, value: Value | int) -> None
     builder().store_atomic(as_value(value).ir, (words + index).ir, "release", 8)
 
 
-def claim(words: Pointer, index: Value | int, expected: int, value: int) -> Value:
+def claim(words: Pointer, index: Value | int, expected: int, value: Value | int) -> Value:
     """Replace the word if it holds `expected`, and say whether it did."""
     outcome = builder().cmpxchg((words + index).ir, as_value(expected).ir, as_value(value).ir, "acq_rel", "acquire")
     return Value(builder().extract_value(outcome, 1), BOOL)

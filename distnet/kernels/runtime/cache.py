@@ -5,6 +5,7 @@ A file's name is a digest of all that its code depends on, and its last bytes ar
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import threading
@@ -20,13 +21,17 @@ from .identity import digest_of
 
 _PATIENCE_SECONDS, _NAP_SECONDS = 10, 0.01
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.target_machine())
 _addresses: dict[str, int] = {}
 _loading = threading.RLock()
 # A forked child must not find LLVM in the middle of another thread's work.
 os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 # A thread that may be compiling is slow for a reason; the stall watch reads this.
 compiling = threading.Event()
+
+
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.target_machine())
 
 
 def folder() -> Path:
@@ -90,9 +95,9 @@ def _obtain(code: Code, is_patient: bool) -> bool:
 
 
 def _link(code: Code, content: bytes) -> None:
-    _engine.add_object_file(llvm.ObjectFileRef.from_data(content))
-    _engine.finalize_object()
-    _addresses[code.symbol] = _engine.get_function_address(code.symbol)
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(content))
+    _engine().finalize_object()
+    _addresses[code.symbol] = _engine().get_function_address(code.symbol)
 
 
 def _link_from_disk(code: Code) -> bool:

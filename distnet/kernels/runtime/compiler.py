@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -16,9 +16,8 @@ from .tracing import ENTRY, INDEX, Pointer, Value, builder, emitting, tuple_like
 _machine = functools.cache(processor.target_machine)
 
 
-def _read_arguments(record: Pointer, signature: tuple[Any, ...]) -> Any:
+def read_arguments(words: Iterator[Value], signature: tuple[Any, ...]) -> Any:
     """The inverse of `arguments.pack`."""
-    words = (record[index] for index in itertools.count())
 
     def read(kind: Any) -> Any:
         if isinstance(kind, tuple):
@@ -32,15 +31,26 @@ def _read_arguments(record: Pointer, signature: tuple[Any, ...]) -> Any:
     return read(signature)
 
 
-def _trace(function: Callable[..., None], signature: tuple[Any, ...], symbol: str) -> ir.Module:
+def new_module() -> ir.Module:
     module = ir.Module()
     module.triple, module.data_layout = processor.TRIPLE, str(_machine().target_data)
+    return module
+
+
+def define(module: ir.Module, function: Callable[..., None], signature: tuple[Any, ...], symbol: str) -> ir.Function:
+    """Add `void symbol(int64 *arguments, int64 part, int64 parts)`."""
     entry = ir.Function(module, ENTRY, symbol)
     entry.attributes.add("nounwind")
     record, *task = entry.args
     with emitting(ir.IRBuilder(entry.append_basic_block())):
-        function(tuple(Value(x, INDEX) for x in task), *_read_arguments(Pointer(record, INDEX), signature))
+        words = (Pointer(record, INDEX)[index] for index in itertools.count())
+        function(tuple(Value(x, INDEX) for x in task), *read_arguments(words, signature))
         builder().ret_void()
+    return entry
+
+
+def _trace(function: Callable[..., None], signature: tuple[Any, ...], symbol: str) -> ir.Module:
+    define(module := new_module(), function, signature, symbol)
     # An unresolved symbol would end the process when the code is loaded.
     needed = (each.name for each in module.functions if each.is_declaration and not each.name.startswith("llvm."))
     if missing := [name for name in needed if not llvm.address_of_symbol(name)]:
@@ -58,7 +68,7 @@ def _optimize(module: llvm.ModuleRef) -> None:
 
 
 def compile_kernel(function: Callable[..., None], signature: tuple[Any, ...], symbol: str) -> bytes:
-    """Object code that defines `void symbol(int64 *arguments, int64 part, int64 parts)`."""
+    """Object code for what `define` adds."""
     module = llvm.parse_assembly(str(_trace(function, signature, symbol)))
     module.verify()
     _optimize(module)

@@ -1,4 +1,7 @@
-"""The processor that kernels are compiled for. DISTNET_CPU_NAME and DISTNET_CPU_FEATURES can name another."""
+"""The processor that kernels are compiled for. DISTNET_CPU_NAME and DISTNET_CPU_FEATURES can name another.
+
+With DISTNET_CPU_TRIPLE it may be of another architecture. Kernels can then be traced, as for a library, but not run.
+"""
 
 import os
 
@@ -6,10 +9,10 @@ import llvmlite.binding as llvm
 import numpy as np
 from numpy.typing import DTypeLike
 
-llvm.initialize_native_target()
-llvm.initialize_native_asmprinter()
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
 
-TRIPLE: str = llvm.get_process_triple()
+TRIPLE: str = os.environ.get("DISTNET_CPU_TRIPLE") or llvm.get_process_triple()
 NAME: str = os.environ.get("DISTNET_CPU_NAME") or llvm.get_host_cpu_name()
 FEATURES: str = os.environ.get(
     "DISTNET_CPU_FEATURES", "" if NAME == "generic" else llvm.get_host_cpu_features().flatten()

@@ -36,13 +36,18 @@ class Repetition:
     def turn(self) -> int:
         return int(self.index)
 
-    def note(self, place: int, array: np.ndarray) -> None:
-        """The word at `place` points to `array`."""
+    def stride_of(self, array: np.ndarray) -> int:
+        """The bytes by which an array moves on each turn."""
         low, high = byte_bounds(array)
         strides = {stride for first, last, stride in self._bounds if array.size and first <= low and high <= last}
         if len(strides) > 1:
             raise ValueError(f"an array lies within moving views of different strides: {sorted(strides)}")
-        self.moves += [(place, stride) for stride in strides if stride]
+        return strides.pop() if strides else 0
+
+    def note(self, place: int, array: np.ndarray) -> None:
+        """The word at `place` points to `array`."""
+        if stride := self.stride_of(array):
+            self.moves.append((place, stride))
 
     def on_host(self, steps: list[Callable[[], object]], advance: Callable[[], object]) -> Callable[[], None]:
         """The loop in Python, for a body with host calls."""

@@ -7,8 +7,8 @@ tape listens; later steps replay the tape, natively except for what was passed t
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -40,6 +40,16 @@ class _HostLoop(NamedTuple):
 type _Entry = _Span | _HostLoop | Callable[[], object]
 
 
+class Listener(Protocol):
+    """What `launch`, `host` and `repeated` report to."""
+
+    def add_record(self, words: list[int | Code], arrays: dict[int, np.ndarray], is_parallel: bool) -> None: ...
+
+    def add_host_call(self, function: Callable[[], object]) -> None: ...
+
+    def repeating(self, repetition: Repetition) -> AbstractContextManager[None]: ...
+
+
 class Tape:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -55,7 +65,7 @@ class Tape:
     def recording(self, run: bool = True) -> Iterator[None]:
         """Listen to the kernels launched inside. With `run=False` they wait for `replay`, and compile at the end."""
         try:
-            with _directed(self, self._workspace, run):
+            with directed(self, self._workspace, run):
                 yield
             words = np.frombuffer(linked(self._words), np.int64).copy()
             words[self._own_addresses] += words.ctypes.data
@@ -66,6 +76,12 @@ class Tape:
     def replay(self) -> None:
         for step in self._steps:
             step()
+
+    def add_record(self, words: list[int | Code], arrays: dict[int, np.ndarray], is_parallel: bool) -> None:
+        self._add(self._write(words, arrays, is_parallel))
+
+    def add_host_call(self, function: Callable[[], object]) -> None:
+        self._add(function)
 
     def _write(self, words: list[int | Code], arrays: dict[int, np.ndarray], is_parallel: bool) -> _Span:
         start = len(self._words)
@@ -83,17 +99,15 @@ class Tape:
         else:
             self._entries.append(entry)
 
-    def _repeat(self, repetition: Repetition) -> Iterator[Repetition]:
-        # Later turns read again what the body has let go of, so its scratch must not take that place.
-        leases = self._workspace.leases()
+    @contextmanager
+    def repeating(self, repetition: Repetition) -> Iterator[None]:
         start, outer, self._entries = len(self._words), self._entries, []
         self._repetitions.append(repetition)
         try:
-            yield repetition
+            yield
         finally:
             self._repetitions.pop()
             body, self._entries = self._entries, outer
-        leases.clear()
         if not body or not repetition.count:
             self._erase_from(start)
             return
@@ -126,7 +140,7 @@ def _step(entry: _Entry, words: np.ndarray) -> Callable[[], object]:
 
 
 class _Current(threading.local):
-    tape: Tape | None = None
+    tape: Listener | None = None
     workspace: Workspace | None = None
     run = True
 
@@ -135,7 +149,7 @@ _current = _Current()
 
 
 @contextmanager
-def _directed(tape: Tape | None, workspace: Workspace | None, run: bool) -> Iterator[None]:
+def directed(tape: Listener | None, workspace: Workspace | None, run: bool) -> Iterator[None]:
     before = _current.tape, _current.workspace, _current.run
     _current.tape, _current.workspace, _current.run = tape, workspace, run
     try:
@@ -146,7 +160,7 @@ def _directed(tape: Tape | None, workspace: Workspace | None, run: bool) -> Iter
 
 def unrecorded(workspace: Workspace | None = None) -> Any:
     """A block whose kernels run at once and reach no tape."""
-    return _directed(None, workspace, True)
+    return directed(None, workspace, True)
 
 
 def launch(kernel: Kernel, *arguments: Any, work: int = 0) -> None:
@@ -158,7 +172,7 @@ def launch(kernel: Kernel, *arguments: Any, work: int = 0) -> None:
     elif _current.run:
         on_this_thread(linked(words))()
     if tape := _current.tape:
-        tape._add(tape._write(words, arrays, parts > 1))
+        tape.add_record(words, arrays, parts > 1)
 
 
 def is_shared_out(work: int) -> bool:
@@ -173,17 +187,21 @@ def repeated(count: int, moving: Sequence[tuple[np.ndarray, int]] = ()) -> Itera
     `moving` pairs views for the first turn with strides in bytes. Each kernel argument that lies within the
     byte bounds of such a view moves on by its stride each turn.
     """
-    if _current.tape is None or _current.run:
+    if _current.tape is None or _current.workspace is None or _current.run:
         raise RuntimeError("repeated() works only inside Tape.recording(run=False)")
     if operator.index(count) < 0:
         raise ValueError(f"a block cannot run {count} times")
-    yield from _current.tape._repeat(Repetition(count, moving))
+    # Later turns read again what the body has let go of, so its scratch must not take that place.
+    leases = _current.workspace.leases()
+    with _current.tape.repeating(repetition := Repetition(count, moving)):
+        yield repetition
+    leases.clear()
 
 
 def host(function: Callable[[], object]) -> None:
     """Call Python at this point of every replay. It must write its results in place."""
     if _current.tape:
-        _current.tape._add(function)
+        _current.tape.add_host_call(function)
     if _current.run:
         with unrecorded():
             function()

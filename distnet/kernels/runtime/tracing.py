@@ -82,10 +82,13 @@ class Variable:
 
 
 def allocate(kind: ir.Type) -> ir.Value:
-    """Stack space, taken once on entry to the function however often this line runs."""
+    """Stack space, taken once on entry to the function however often this line runs.
+
+    A function with an `allocator` decides for itself where the space lies.
+    """
     entry = ir.IRBuilder()
     entry.position_at_start(builder().function.entry_basic_block)
-    slot = entry.alloca(kind)
+    slot = vars(builder().function).get("allocator", ir.IRBuilder.alloca)(entry, kind)
     builder().position_at_end(builder().block)
     return slot
 
