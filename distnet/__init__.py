@@ -9,7 +9,7 @@ from .core.function import ParametricFunction
 from .costs.check import check_gradients
 from .costs.cost import Cost
 from .costs.cross_entropy import BinaryCrossEntropy, CrossEntropy
-from .costs.loss import MAE, MSE, Huber, Loss
+from .costs.loss import MAE, MSE, GaussianLikelihood, Huber, Loss
 from .costs.metrics import (
     Accuracy,
     ConfusionMatrix,
@@ -31,14 +31,27 @@ from .formats.model_file import load, save
 from .formats.onnx_file import export_onnx
 from .layers.activations import GELU, Identity, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
 from .layers.attention import Attention, TransformerBlock
-from .layers.convolution import Conv1D, Conv2D, Conv3D
+from .layers.convolution import Conv1D, Conv2D, Conv3D, ConvTranspose1D, ConvTranspose2D, ConvTranspose3D
 from .layers.dense import Dense
 from .layers.dropout import Dropout
 from .layers.embedding import Embedding
 from .layers.graph import Graph, Input, Residual, Sequential
 from .layers.merging import Add, Concatenate, Multiply
-from .layers.normalization import BatchNorm, LayerNorm, Standardize
-from .layers.pooling import AveragePool1D, AveragePool2D, GlobalAveragePool, MaxPool1D, MaxPool2D, Upsample2D
+from .layers.messages import MessagePassing
+from .layers.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Standardize, Unstandardize
+from .layers.padding import Pad
+from .layers.pooling import (
+    AveragePool1D,
+    AveragePool2D,
+    AveragePool3D,
+    GlobalAveragePool,
+    MaxPool1D,
+    MaxPool2D,
+    MaxPool3D,
+    Upsample1D,
+    Upsample2D,
+    Upsample3D,
+)
 from .layers.recurrent import GRU, LSTM
 from .layers.sequences import LearnedPositions, SinusoidalPositions
 from .layers.shaping import Flatten, Reshape
@@ -80,6 +93,7 @@ __all__ = [
     "Attention",
     "AveragePool1D",
     "AveragePool2D",
+    "AveragePool3D",
     "BatchNorm",
     "BinaryCrossEntropy",
     "Callback",
@@ -90,6 +104,9 @@ __all__ = [
     "Conv1D",
     "Conv2D",
     "Conv3D",
+    "ConvTranspose1D",
+    "ConvTranspose2D",
+    "ConvTranspose3D",
     "CosineDecay",
     "Cost",
     "CrossEntropy",
@@ -99,8 +116,10 @@ __all__ = [
     "Embedding",
     "Flatten",
     "FormatError",
+    "GaussianLikelihood",
     "GlobalAveragePool",
     "Graph",
+    "GroupNorm",
     "History",
     "Huber",
     "Identity",
@@ -115,14 +134,18 @@ __all__ = [
     "MaxNorm",
     "MaxPool1D",
     "MaxPool2D",
+    "MaxPool3D",
     "MeanAbsoluteError",
+    "MessagePassing",
     "Metric",
     "MismatchError",
     "Multiply",
     "NonFiniteError",
     "Objective",
     "Optimizer",
+    "Pad",
     "ParametricFunction",
+    "RMSNorm",
     "RMSprop",
     "RSquared",
     "RankError",
@@ -151,7 +174,10 @@ __all__ = [
     "TraceError",
     "Trainer",
     "TransformerBlock",
+    "Unstandardize",
+    "Upsample1D",
     "Upsample2D",
+    "Upsample3D",
     "Warmup",
     "check_gradients",
     "context",

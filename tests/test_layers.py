@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pytest
 from support.closeness import assert_close
+from support.scientific_layers import KINDS
 from support.threads import threads
 
 import distnet as dn
@@ -189,7 +190,7 @@ def train(model, case, steps=3, **options):
 
 def test_the_table_has_every_layer():
     public = {kind for kind in Layer.by_name.values() if kind.__name__ in dn.__all__}
-    assert public <= {type(layer) for case in SMALL.values() for _, layer in walk(case.build())}
+    assert public - KINDS <= {type(layer) for case in SMALL.values() for _, layer in walk(case.build())}
 
 
 @table({name: case for name, case in CASES.items() if any(kind in name for kind in ("Dense", "Conv", "conv", "perc"))})

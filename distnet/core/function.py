@@ -23,6 +23,10 @@ class Node:
     function: ParametricFunction | None = None
     inputs: tuple[Node, ...] = ()
 
+    def through(self, function: ParametricFunction, inputs: tuple[Node, ...]) -> Node:
+        """The result of a step whose first input this is."""
+        raise NotImplementedError
+
     def __repr__(self) -> str:
         return f"<output of {type(self.function).__name__}>" if self.function else "<Input>"
 
@@ -70,7 +74,7 @@ class ParametricFunction(HasRunner, Parametrized):
             return running().call(self, x) if current.trace else self.output(x)
         if not all(isinstance(x, Node) for x in inputs):
             raise TypeError("in a graph, a layer takes dn.Input() or other layers' results, and nothing else")
-        return Node(self, inputs)
+        return inputs[0].through(self, inputs)
 
     def output(self, x: Any) -> Batch:
         """The result in inference mode, in a new array."""

@@ -51,7 +51,7 @@ class Layer(ParametricFunction):
             changed = object.__new__(_built_in_kind(type(self)))
             if self.has_exact_buffers:
                 raise AttributeError(f"{name} follows from the statistics; make a new {type(self).__name__}")
-            changed.__init__(**settings | {name: value})  # type: ignore[misc]
+            changed.__init__(*self.parts(), **settings | {name: value})  # type: ignore[misc]
             if "own_parameters" in vars(self) and changed.shapes() != self.shapes():
                 raise ValueError(
                     f"{self!r} has its weights already, and {name}={value!r} needs others; make a new layer"

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..core.arguments import flag, real_number
+from ..core.arguments import flag, real_number, whole_number
 from ..core.errors import ShapeError
+from ..core.weights import weights_like
 from ..tensor import special
 from ..tensor.graph import Shape
 from ..tensor.transforms import stop_gradient
@@ -38,6 +39,10 @@ class Classification(Loss):
             if self.normalization == "sigmoid":
                 self._weights_for(2)
 
+    @property
+    def has_counts(self) -> bool:
+        return self.class_weights is not None
+
     def _weights_for(self, classes: int) -> tuple[float, ...] | None:
         if self.class_weights is not None and len(self.class_weights) != classes:
             raise ShapeError(f"there are {len(self.class_weights)} class_weights, but {classes} classes")
@@ -61,10 +66,36 @@ def _floored_log(probabilities: Any) -> Any:
 class CrossEntropy(Classification):
     """-Σ target log softmax(estimate) over the last axis; the mean over rows, and over pixels if any.
 
-    Targets are whole-number labels, or probabilities in the estimate's shape.
+    Targets are whole-number labels, or probabilities in the estimate's shape. Places whose label is
+    `ignored_label`, such as padding, count neither in the loss nor in the metrics.
     """
 
     normalization = "softmax"
+
+    def __init__(
+        self,
+        *,
+        label_smoothing: float = 0.0,
+        class_weights: Any = None,
+        from_logits: bool | None = None,
+        ignored_label: int | None = None,
+    ) -> None:
+        super().__init__(label_smoothing=label_smoothing, class_weights=class_weights, from_logits=from_logits)
+        self.ignored_label = None if ignored_label is None else whole_number("ignored_label", ignored_label, -(1 << 31))
+
+    @property
+    def has_counts(self) -> bool:
+        return super().has_counts or self.ignored_label is not None
+
+    def weights_of(self, target: np.ndarray, weights: np.ndarray | None, estimate: Shape) -> np.ndarray | None:
+        if self.ignored_label is None or target.shape[1:] == estimate[1:]:
+            return weights
+        return (target != self.ignored_label) * (1.0 if weights is None else weights_like(weights, target.shape))
+
+    def _unless_ignored(self, values: Any, estimate: Any, target: Any) -> Any:
+        if self.ignored_label is None or (labels := fitted(self, estimate, target)).shape == estimate.shape:
+            return values
+        return np.where(labels[..., None] == self.ignored_label, 0, values)
 
     def target_shape(self, estimate: Shape, target: Shape) -> Shape:
         if len(estimate) < 2 or estimate[-1] < 2:
@@ -89,11 +120,13 @@ class CrossEntropy(Classification):
                 raise ValueError(
                     f"each row of target probabilities must be non-negative and sum to 1, unlike {target[wrong][0]}"
                 )
-        elif target.dtype.kind == "f" and (wrong := np.isfinite(target) & (target != np.floor(target))).any():
+            return
+        target = target if self.ignored_label is None else target[target != self.ignored_label]
+        if target.dtype.kind == "f" and (wrong := np.isfinite(target) & (target != np.floor(target))).any():
             raise ValueError(
                 f"labels must be whole numbers, not fractional like {target[wrong][0]}; for regression use MSE"
             )
-        elif (wrong := (target < 0) | (target >= np.int64(estimate[-1]))).any():
+        if (wrong := (target < 0) | (target >= np.int64(estimate[-1]))).any():
             raise ValueError(
                 f"label {target[wrong][0]:g} is out of range: the model has {estimate[-1]} outputs, "
                 f"so labels run from 0 to {estimate[-1] - 1}"
@@ -116,7 +149,8 @@ class CrossEntropy(Classification):
         if self.class_weights is not None:
             wanted = wanted * np.array(self.class_weights)
         # A class that is not wanted may have a logit of minus infinity.
-        return np.where(is_valid, -special.strong_multiply(wanted, logarithms).sum(-1, keepdims=True), np.nan)
+        losses = np.where(is_valid, -special.strong_multiply(wanted, logarithms).sum(-1, keepdims=True), np.nan)
+        return self._unless_ignored(losses, logarithms, target)
 
     def value(self, estimate: Any, target: Any) -> Any:
         return self._negative_sum(special.log_softmax(estimate), target)
@@ -125,10 +159,13 @@ class CrossEntropy(Classification):
         return self._negative_sum(_floored_log(estimate), target)
 
     def counts(self, estimate: Any, target: Any) -> Any:
-        if self.class_weights is None:
+        if not self.has_counts:
             return None
-        wanted = self._wanted(estimate, target)[0]
-        return (wanted * np.array(self.class_weights)).sum(-1, keepdims=True) / wanted.sum(-1, keepdims=True)
+        counts = np.ones_like(estimate[..., :1])
+        if self.class_weights is not None:
+            wanted = self._wanted(estimate, target)[0]
+            counts = (wanted * np.array(self.class_weights)).sum(-1, keepdims=True) / wanted.sum(-1, keepdims=True)
+        return self._unless_ignored(counts, estimate, target)
 
     def probabilities(self, logits: Any) -> Any:
         return special.softmax(logits)

@@ -1,5 +1,6 @@
 """The loss protocol, and the losses for regression."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -36,6 +37,19 @@ class Loss:
     def counts(self, _estimate: Any, _target: Any) -> Any:
         """What each value counts for in the mean, or None for 1."""
         return None
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether `counts` gives any."""
+        return type(self).counts is not Loss.counts
+
+    def prediction(self, estimate: Any) -> Any:
+        """The part of the estimate that metrics compare with the targets."""
+        return estimate
+
+    def weights_of(self, _target: np.ndarray, weights: np.ndarray | None, _estimate: Shape) -> np.ndarray | None:
+        """The weights for metrics: those given, with 0 for the targets that the loss leaves out."""
+        return weights
 
     @property
     def brings_gradient(self) -> bool:
@@ -146,6 +160,31 @@ class Huber(Loss):
     def value(self, estimate: Any, target: Any) -> Any:
         size = abs(error := estimate - fitted(self, estimate, target))
         return np.where(size <= self.delta, 0.5 * np.square(error), self.delta * (size - 0.5 * self.delta))
+
+
+class GaussianLikelihood(Loss):
+    """The mean of -log N(target; mean, variance), with its constant, over all elements.
+
+    The last axis of the estimate holds the means and then the logarithms of the variances, so it is twice the
+    targets'. Metrics get the means.
+    """
+
+    def target_shape(self, estimate: Shape, target: Shape) -> Shape:
+        if len(estimate) > 1 and estimate[-1] % 2 == 0:
+            means = (*estimate[:-1], estimate[-1] // 2)
+            if means in (target, (*target, 1)):
+                return means
+        raise ShapeError(
+            f"GaussianLikelihood needs a mean and a log variance for each of the targets {batched(target)}, so a last "
+            f"axis twice as long, but the model gives {batched(estimate)}"
+        )
+
+    def prediction(self, estimate: Any) -> Any:
+        return np.split(estimate, 2, -1)[0]
+
+    def value(self, estimate: Any, target: Any) -> Any:
+        target, (mean, log_variance) = fitted(self, estimate, target), np.split(estimate, 2, -1)
+        return 0.5 * (np.square(mean - target) * np.exp(-log_variance) + log_variance + math.log(2 * math.pi))
 
 
 def fitted(loss: Loss, estimate: Any, target: Any) -> Any:

@@ -15,6 +15,7 @@ from ..core.tree import walk
 from ..kernels.runtime.workspace import aligned_zeros
 
 DEEPEST_NESTING, MOST_LAYER_USES, LARGEST_PLAIN_SIZE, LONGEST_NAME = 64, 100_000, 1 << 16, 32
+_MERE_VIEWS = ("Reshape", "Index")  # whose numbers claim no memory
 
 
 class OwnLayerError(ValueError):
@@ -62,7 +63,9 @@ def _build_layers(entries: list[dict[str, Any]], values_in_file: int) -> Paramet
         if entry["type"] not in Layer.by_name or "is_base" in vars(Layer.by_name[entry["type"]]):
             raise ValueError(f"there is no layer called {entry['type']!r}")
         limit = (
-            1 << 31 if entry["type"] == "Reshape" else max(LARGEST_PLAIN_SIZE, values_in_file, len(entry["parts"]) * 2)
+            1 << 31
+            if entry["type"] in _MERE_VIEWS
+            else max(LARGEST_PLAIN_SIZE, values_in_file, len(entry["parts"]) * 2)
         )
         if (largest := _largest_number(entry["settings"])) > limit:
             raise LimitError(f"a {entry['type']} declares a size of {largest}")

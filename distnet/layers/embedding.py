@@ -11,6 +11,13 @@ from ..tensor.array import Array
 from ..tensor.graph import INT
 
 
+def checked_ids(x: Any, least: int, limit: int, wanted: str) -> Any:
+    """`x` as whole numbers, from `least` and below `limit`."""
+    is_wrong = (x < least) | (x >= limit)
+    is_wrong = is_wrong | (x != np.floor(x)) if x.dtype.kind == "f" else is_wrong
+    return Array(p.cast(p.checked(x.node, is_wrong.node, ValueError, f"{wanted}, but got {{}}"), INT))
+
+
 class Embedding(Layer):
     """y = weight[ids], from whole numbers `(batch, ...)` to `(batch, ..., size)`."""
 
@@ -27,9 +34,6 @@ class Embedding(Layer):
         return {"weight": random.standard_normal((self.categories, self.size), np.float32)}
 
     def compute(self, x: Any) -> Any:
-        is_wrong = (x < 0) | (x >= self.categories)
-        is_wrong = is_wrong | (x != np.floor(x)) if x.dtype.kind == "f" else is_wrong
-        message = f"{self!r} takes whole numbers from 0 to {self.categories - 1}, but got {{}}"
-        ids = p.cast(p.checked(x.node, is_wrong.node, ValueError, message), INT)
+        ids = checked_ids(x, 0, self.categories, f"{self!r} takes whole numbers from 0 to {self.categories - 1}").node
         table = self.parameters["weight"][None].node
         return Array(p.gather(table, p.reshape(ids, (1, x.size)))).reshape(*x.shape, self.size)

@@ -10,9 +10,10 @@ from ..core.layer import Layer
 from ..core.tracing import running
 from .affine import Affine
 from .merging import Add
+from .operations import Value
 
 
-class Input(Node):
+class Input(Value):
     """Where data enters a graph. Call layers on it, then pass it to `Graph`."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from ..core.tracing import running
 type Arrays = tuple[Any, ...]
 
 
-def _stretchable(x: Arrays) -> Arrays:
+def stretchable(x: Arrays) -> Arrays:
     """An axis of size 1 stretches, as a gate of shape (batch, 1, 1, channels) needs. None is added."""
     sizes = zip(*(array.shape for array in x), strict=False)
     if len(x) < 2 or len({array.ndim for array in x}) > 1 or any(len(set(axis) - {1}) > 1 for axis in sizes):
@@ -27,7 +27,7 @@ class Add(Layer):
     takes_several = True
 
     def compute(self, x: Arrays) -> Any:
-        return functools.reduce(operator.add, _stretchable(x))
+        return functools.reduce(operator.add, stretchable(x))
 
 
 class Multiply(Layer):
@@ -36,7 +36,7 @@ class Multiply(Layer):
     takes_several = True
 
     def compute(self, x: Arrays) -> Any:
-        return functools.reduce(operator.mul, _stretchable(x))
+        return functools.reduce(operator.mul, stretchable(x))
 
 
 class Concatenate(Layer):

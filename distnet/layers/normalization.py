@@ -1,5 +1,6 @@
 """Layers that centre and scale their input."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -14,20 +15,24 @@ from ..core.tracing import in_model_type
 from ..tensor.transforms import stop_gradient
 
 
-def moments(x: Any, axes: Any) -> tuple[Any, Any, Any]:
+def mean_over(axes: Any) -> Callable[[Any], Any]:
+    return lambda x: x.mean(axes, keepdims=True)
+
+
+def moments(x: Any, mean: Callable[[Any], Any]) -> tuple[Any, Any, Any]:
     """`x` less its mean, the mean, and the variance.
 
     They are taken about a first estimate of the mean, so a large offset costs no digits and the gradient is one pass.
     """
-    estimate = stop_gradient(x).mean(axes, keepdims=True)
+    estimate = mean(stop_gradient(x))
     deviation = x - estimate
-    shift = deviation.mean(axes, keepdims=True)
-    variance = np.square(deviation).mean(axes, keepdims=True) - np.square(shift)
+    shift = mean(deviation)
+    variance = mean(np.square(deviation)) - np.square(shift)
     return deviation - shift, estimate + shift, abs(variance)
 
 
-def layer_normalized(x: Any, epsilon: float, axes: Any = -1) -> Any:
-    centred, _, variance = moments(x, axes)
+def layer_normalized(x: Any, epsilon: float) -> Any:
+    centred, _, variance = moments(x, mean_over(-1))
     return centred * (1 / np.sqrt(variance + epsilon))
 
 
@@ -71,7 +76,7 @@ class BatchNorm(_Normalization):
         count = x.size // self.channels
         if not context().training or count < 2 or self.is_frozen:
             return self._scaled(x - running_mean, running_variance)
-        centred, mean, variance = moments(x, tuple(range(x.ndim - 1)))
+        centred, mean, variance = moments(x, mean_over(tuple(range(x.ndim - 1))))
         running_mean += self.momentum * (mean.ravel() - running_mean)
         running_variance += self.momentum * (variance.ravel() * (count / (count - 1)) - running_variance)
         return self._scaled(centred, variance)
@@ -85,7 +90,42 @@ class LayerNorm(_Normalization):
         self.epsilon = real_number("epsilon", epsilon, above=0)
 
     def compute(self, x: Any) -> Any:
-        centred, _, variance = moments(x, -1)
+        centred, _, variance = moments(x, mean_over(-1))
+        return self._scaled(centred, variance)
+
+
+class RMSNorm(_Normalization):
+    """y = x / sqrt(mean(x²) + epsilon) * weight, with the mean over the last axis."""
+
+    def __init__(self, channels: int, epsilon: float = 1e-5) -> None:
+        self.channels = whole_number("channels", channels)
+        self.epsilon = real_number("epsilon", epsilon, above=0)
+
+    def parameter_shapes(self) -> Shapes:
+        return {"weight": (self.channels,)}
+
+    def compute(self, x: Any) -> Any:
+        return rms_normalized(x, self.epsilon) * self.parameters["weight"]
+
+
+class GroupNorm(_Normalization):
+    """As `LayerNorm`, with statistics over each sample's pixels and each of `groups` equal runs of channels."""
+
+    def __init__(self, groups: int, channels: int, epsilon: float = 1e-5) -> None:
+        self.groups = whole_number("groups", groups)
+        self.channels = whole_number("channels", channels)
+        self.epsilon = real_number("epsilon", epsilon, above=0)
+        if channels % groups:
+            raise ValueError(f"groups={groups} must divide channels={channels}")
+
+    def _mean(self, x: Any) -> Any:
+        """Over the pixels first, so that the long loops run along all the channels."""
+        by_channel = x.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
+        by_group = by_channel.reshape(len(x), self.groups, self.channels // self.groups)
+        return np.broadcast_to(by_group.mean(-1, keepdims=True), by_group.shape).reshape(by_channel.shape)
+
+    def compute(self, x: Any) -> Any:
+        centred, _, variance = moments(x, self._mean)
         return self._scaled(centred, variance)
 
 
@@ -130,6 +170,26 @@ class Standardize(Layer):
     def draw(self, random: np.random.Generator) -> None:
         """The statistics come from the data, and outlast `initialize`."""
 
+    def inverse(self) -> Standardize:
+        """The layer that undoes this one."""
+        return (Standardize if isinstance(self, Unstandardize) else Unstandardize)(*self._statistics())
+
+    def _statistics(self) -> tuple[Any, Any]:
+        return self.buffers["mean"].astype(np.float64), self.buffers["scale"].astype(np.float64)
+
     def compute(self, x: Any) -> Any:
-        mean, scale = (self.buffers[name].astype(np.float64) for name in ("mean", "scale"))
+        mean, scale = self._statistics()
         return in_model_type((x.astype(np.float64) - mean) * (1 / scale))
+
+
+class Unstandardize(Standardize):
+    """y = x * scale + mean along the last axis. At the end of a model, it gives outputs in the targets' own units."""
+
+    @classmethod
+    def from_data(cls, x: Any) -> Self:
+        """From the targets. Those of shape `(rows,)` are one channel."""
+        return cls(*channel_statistics(np.asanyarray(x)[:, None] if len(np.shape(x)) == 1 else x))
+
+    def compute(self, x: Any) -> Any:
+        mean, scale = self._statistics()
+        return in_model_type(x.astype(np.float64) * scale + mean)

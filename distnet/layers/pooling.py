@@ -46,6 +46,12 @@ class MaxPool2D(Pool):
     axes, takes_largest, input_axes = 2, True, ("height", "width", "channels")
 
 
+class MaxPool3D(Pool):
+    """The largest value of each window of `(batch, depth, height, width, channels)`."""
+
+    axes, takes_largest, input_axes = 3, True, ("depth", "height", "width", "channels")
+
+
 class AveragePool1D(Pool):
     """The mean of each window of `(batch, length, channels)`. Padding counts, as zeros."""
 
@@ -58,6 +64,12 @@ class AveragePool2D(Pool):
     axes, takes_largest, input_axes = 2, False, ("height", "width", "channels")
 
 
+class AveragePool3D(Pool):
+    """The mean of each window of `(batch, depth, height, width, channels)`. Padding counts, as zeros."""
+
+    axes, takes_largest, input_axes = 3, False, ("depth", "height", "width", "channels")
+
+
 class GlobalAveragePool(Layer):
     """The mean over all axes between the first and the last: to `(batch, channels)`."""
 
@@ -67,15 +79,32 @@ class GlobalAveragePool(Layer):
         return x.mean(tuple(range(1, x.ndim - 1)))
 
 
-class Upsample2D(Layer):
-    """Repeat each pixel of `(batch, height, width, channels)` `size` times along both axes."""
-
-    input_axes, keeps_range = ("height", "width", "channels"), ("sigmoid", "softmax")
+class Upsample(Layer):
+    is_base, keeps_range = True, ("sigmoid", "softmax")
+    axes: ClassVar[int]
 
     def __init__(self, size: Any = 2) -> None:
-        self.size = whole_numbers("size", size, 2)
+        self.size = whole_numbers("size", size, self.axes)
 
     def compute(self, x: Any) -> Any:
         space = (length * factor for length, factor in zip(x.shape[1:-1], self.size, strict=True))
         blocks = Window(self.size, self.size, (1,) * len(self.size))
         return Array(windows.spread(x.node, blocks, 1.0, (len(x), *space, x.shape[-1])))
+
+
+class Upsample1D(Upsample):
+    """Repeat each step of `(batch, length, channels)` `size` times."""
+
+    axes, input_axes = 1, ("length", "channels")
+
+
+class Upsample2D(Upsample):
+    """Repeat each pixel of `(batch, height, width, channels)` `size` times along both axes."""
+
+    axes, input_axes = 2, ("height", "width", "channels")
+
+
+class Upsample3D(Upsample):
+    """Repeat each voxel of `(batch, depth, height, width, channels)` `size` times along all three axes."""
+
+    axes, input_axes = 3, ("depth", "height", "width", "channels")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from support.problems import arrays_of, assert_close, fit, network
+from support.scientific_layers import KINDS
 
 import distnet as dn
 
@@ -63,6 +64,7 @@ def test_the_table_has_every_layer():
     }
     assert {name for name in layers if issubclass(exported[name], dn.ParametricFunction)} == {
         *LAYERS,
+        *(kind.__name__ for kind in KINDS),
         "Sequential",
         "Graph",
     }
