@@ -37,4 +37,4 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     """As Markdown. The first row is the heading."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in (rows[0], ["-" * width for width in widths], *rows[1:]):
-        print(f"| {' | '.join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])} |")
+        print(f"| {' | '.join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)])} |")

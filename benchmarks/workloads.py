@@ -1,11 +1,17 @@
 """The networks that are timed, described once for every contender."""
 
 import math
+import os
 from dataclasses import dataclass
 
 import numpy as np
 
 from examples.fashion_mnist import load
+
+from .scientific import OTHER_SCIENTIFIC, SCIENTIFIC
+
+# Where Debian's dataset-fashion-mnist puts it.
+FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 
 
 @dataclass(frozen=True)
@@ -19,7 +25,6 @@ class Workload:
     activation: str = "relu"
     loss: str = "cross-entropy"
     convolutions: tuple[tuple[int, int], ...] = ()  # channels and kernel size
-    fashion_mnist: str | None = None  # the folder of real images to use in place of noise
 
     def convolution_sizes(self) -> list[tuple[int, int, int]]:
         """Input channels, output channels and kernel size."""
@@ -42,14 +47,15 @@ class Workload:
         return 2 * (3 * sum(products) - products[0])
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
-        if self.fashion_mnist:
-            x, y = load(self.fashion_mnist)[0]
+        """Fashion-MNIST where its shape fits, and else noise with targets that can be learned from it."""
+        if self.input_shape in ((784,), (28, 28, 1)):
+            x, y = load(FASHION_MNIST)[0]
             return x[: self.rows].reshape(-1, *self.input_shape), y[: self.rows]
         random = np.random.default_rng(0)
         x = random.standard_normal((self.rows, *self.input_shape), np.float32)
-        if self.loss == "mse":
-            return x, random.standard_normal((self.rows, self.widths[-1]), np.float32)
-        return x, random.integers(self.widths[-1], size=self.rows)
+        flat = x.reshape(self.rows, -1)
+        scores = flat @ random.standard_normal((flat.shape[1], self.widths[-1]), np.float32) / flat.shape[1] ** 0.5
+        return x, np.sin(2 * scores) if self.loss == "mse" else scores.argmax(1)
 
 
 STANDARD = {
@@ -70,4 +76,5 @@ VARIED = {
     "5x5": Workload((28, 28, 1), (100, 10), 64, 3200, convolutions=((20, 5), (50, 5))),
     "colour": Workload((32, 32, 3), (64, 10), 96, 2880, convolutions=((24, 3), (48, 3), (96, 3))),
 }
-WORKLOADS = STANDARD | VARIED
+GROUPS = {"standard": STANDARD, "varied": VARIED, "scientific": SCIENTIFIC, "other-scientific": OTHER_SCIENTIFIC}
+WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -4,7 +4,6 @@ import argparse
 import json
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from ..workloads import WORKLOADS, Workload
 
@@ -16,7 +15,6 @@ def parser() -> argparse.ArgumentParser:
     result.add_argument("workloads", nargs="+", choices=WORKLOADS)
     result.add_argument("--seconds", type=float, default=1.5)
     result.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
-    result.add_argument("--data", help="the folder of Fashion-MNIST")
     result.add_argument("--warm-up", type=int, default=1, help="epochs")
     return result
 
@@ -35,7 +33,7 @@ def report(
 ) -> None:
     speeds = {}
     for name in arguments.workloads:
-        train = prepare(replace(WORKLOADS[name], fashion_mnist=arguments.data))
+        train = prepare(WORKLOADS[name])
         train(arguments.warm_up)
         first = _seconds(train, 1)
         epochs = from_first_rank(round(arguments.seconds / first))

@@ -7,26 +7,19 @@ import distnet as dn
 
 from ..workloads import Workload
 from . import Train, parser, report
+from .distnet_models import InNumPy, build
 
 
-def build(workload: Workload) -> dn.Cost:
-    layers: list[dn.ParametricFunction] = []
-    for inputs, outputs, kernel in workload.convolution_sizes():
-        layers += [dn.Conv2D(inputs, outputs, kernel, padding="same"), dn.ReLU(), dn.MaxPool2D(2)]
-    layers += [dn.Flatten()] if layers else []
-    for inputs, outputs in workload.dense_sizes():
-        layers += [dn.Dense(inputs, outputs), dn.ReLU() if workload.activation == "relu" else dn.Tanh()]
-    return dn.Cost(dn.Sequential(*layers[:-1]).initialize(0), dn.MSE() if workload.loss == "mse" else dn.CrossEntropy())
-
-
-def prepare(workload: Workload, **settings: Any) -> Train:
+def prepare(workload: Workload, in_numpy: bool = False, **settings: Any) -> Train:
     cost, optimizer, (x, y) = build(workload), dn.Adam(1e-3), workload.data()
+    cost = dn.Cost(InNumPy(workload), cost.loss) if in_numpy else cost
     return lambda epochs: dn.fit(cost, x, y, optimizer=optimizer, batch_size=workload.batch, epochs=epochs, **settings)
 
 
 if __name__ == "__main__":
     command = parser()
     command.add_argument("--settings", type=json.loads, default={}, help="further settings of fit, as JSON")
+    command.add_argument("--in-numpy", action="store_true", help="write a dense network without built-in layers")
     arguments, world = command.parse_args(), dn.world()
     settings = {"precision": arguments.precision} | arguments.settings
-    report(arguments, lambda workload: prepare(workload, **settings), world.rank, world.broadcast)
+    report(arguments, lambda workload: prepare(workload, arguments.in_numpy, **settings), world.rank, world.broadcast)

@@ -1,60 +1,62 @@
-"""JAX with Optax: the whole step, with the gathering of its rows, under `jit` with donated buffers."""
+"""JAX with Optax and donated buffers: each step under `jit`, an epoch as one scan, or that scan on a device a core."""
 
-import functools
-import math
+import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import PartitionSpec
 
-from ..workloads import Workload
 from . import Train, parser, report
+from .jax_models import build
 
 
-def _forward(workload: Workload, layers: Any, x: Any) -> Any:
-    count = len(workload.convolutions)
-    for weight, bias in layers[:count]:
-        x = jax.lax.conv_general_dilated(x, weight, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-        rows, height, width, channels = x.shape
-        x = jax.nn.relu(x + bias)[:, : height // 2 * 2, : width // 2 * 2]
-        x = x.reshape(rows, height // 2, 2, width // 2, 2, channels).max((2, 4))  # faster than reduce_window
-    x = x.reshape(len(x), -1)
-    for weight, bias in layers[count:-1]:
-        x = (jax.nn.relu if workload.activation == "relu" else jnp.tanh)(x @ weight + bias)
-    return x @ layers[-1][0] + layers[-1][1]
-
-
-def prepare(workload: Workload, precision: str) -> Train:
+def prepare(workload: Any, precision: str, form: str) -> Train:
     random, optimizer, (x, y) = np.random.default_rng(0), optax.adam(1e-3), map(jnp.asarray, workload.data())
-    shapes = [(kernel, kernel, *channels) for *channels, kernel in workload.convolution_sizes()]
-    layers = [
-        (jnp.asarray(random.normal(0, math.prod(shape[:-1]) ** -0.5, shape), jnp.float32), jnp.zeros(shape[-1]))
-        for shape in shapes + workload.dense_sizes()
-    ]
-    state = layers, optimizer.init(layers)
+    weights, forward = build(workload)
+    state = weights, optimizer.init(weights)
 
-    def cost(layers: Any, x: Any, y: Any) -> Any:
-        estimate = _forward(workload, *jax.tree.map(lambda array: array.astype(precision), (layers, x)))
-        loss = optax.squared_error if workload.loss == "mse" else optax.softmax_cross_entropy_with_integer_labels
-        return loss(estimate.astype(jnp.float32), y).mean()
+    def lowered(array: Any) -> Any:
+        return array.astype(precision) if jnp.issubdtype(array.dtype, jnp.floating) else array
 
-    @functools.partial(jax.jit, donate_argnums=0)
+    def cost(weights: Any, x: Any, y: Any) -> Any:
+        loss = optax.squared_error if y.dtype == jnp.float32 else optax.softmax_cross_entropy_with_integer_labels
+        return loss(forward(*jax.tree.map(lowered, (weights, x))).astype(jnp.float32), y).mean()
+
     def step(state: Any, x: Any, y: Any, rows: Any) -> Any:
-        updates, moments = optimizer.update(jax.grad(cost)(state[0], x[rows], y[rows]), state[1])
+        gradient = jax.grad(cost)(state[0], x[rows], y[rows])
+        updates, moments = optimizer.update(
+            jax.lax.pmean(gradient, "cores") if form == "sharded" else gradient, state[1]
+        )
         return optax.apply_updates(state[0], updates), moments
+
+    def epoch(state: Any, x: Any, y: Any, batches: Any) -> Any:
+        return jax.lax.scan(lambda state, rows: (step(state, x, y, rows), None), state, batches)[0]
+
+    if form == "sharded":
+        mesh, whole = jax.sharding.Mesh(jax.devices(), "cores"), PartitionSpec()
+        specs = whole, whole, whole, PartitionSpec(None, "cores")
+        epoch = jax.shard_map(epoch, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
+        state, x, y = jax.device_put((state, x, y), jax.NamedSharding(mesh, whole))
+    run = jax.jit(step if form == "step" else epoch, donate_argnums=0)
 
     def train(epochs: int) -> None:
         nonlocal state
         for _ in range(epochs):
-            for rows in random.permutation(workload.rows).astype(np.int32).reshape(-1, workload.batch):
-                state = step(state, x, y, rows)
+            batches = random.permutation(workload.rows).astype(np.int32).reshape(-1, workload.batch)
+            for rows in batches if form == "step" else (batches,):
+                state = run(state, x, y, rows)
         jax.block_until_ready(state)
 
     return train
 
 
 if __name__ == "__main__":
-    arguments = parser().parse_args()
-    report(arguments, lambda workload: prepare(workload, arguments.precision))
+    command = parser()
+    command.add_argument("--form", choices=["step", "scan", "sharded"], default="step")
+    arguments = command.parse_args()
+    if arguments.form == "sharded":
+        jax.config.update("jax_num_cpu_devices", len(os.sched_getaffinity(0)))
+    report(arguments, lambda workload: prepare(workload, arguments.precision, arguments.form))

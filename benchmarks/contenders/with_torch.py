@@ -8,38 +8,14 @@ from torch import nn
 
 from ..workloads import Workload
 from . import Train, parser, report
+from .torch_models import Cost
 
 RANK, SIZE = int(os.environ.get("PMI_RANK", 0)), int(os.environ.get("PMI_SIZE", 1))
 
 
-class Flatten(nn.Module):
-    """In memory order, so that nothing is copied."""
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x.permute(0, 2, 3, 1).flatten(1)
-
-
-def build(workload: Workload) -> nn.Module:
-    layers: list[nn.Module] = []
-    for inputs, outputs, kernel in workload.convolution_sizes():
-        layers += [nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
-    layers += [Flatten()] if layers else []
-    for inputs, outputs in workload.dense_sizes():
-        layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True) if workload.activation == "relu" else nn.Tanh()]
-    return nn.Sequential(*layers[:-1]).to(memory_format=torch.channels_last)
-
-
-def channels_first(x: torch.Tensor) -> torch.Tensor:
-    return x.permute(0, 3, 1, 2) if x.ndim == 4 else x
-
-
-def loss_of(workload: Workload) -> nn.Module:
-    return nn.MSELoss() if workload.loss == "mse" else nn.CrossEntropyLoss()
-
-
 def prepare(workload: Workload, precision: str, compiles: bool) -> Train:
     torch.manual_seed(0)
-    model, loss, (x, y) = build(workload), loss_of(workload), map(torch.from_numpy, workload.data())
+    model, (x, y) = Cost(workload), map(torch.from_numpy, workload.data())
     if SIZE > 1:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
@@ -51,7 +27,7 @@ def prepare(workload: Workload, precision: str, compiles: bool) -> Train:
                 rows = batch.chunk(SIZE)[RANK]
                 optimizer.zero_grad()
                 with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
-                    cost = loss(forward(channels_first(x.index_select(0, rows))), y.index_select(0, rows))
+                    cost = forward(x.index_select(0, rows), y.index_select(0, rows))
                 cost.backward()
                 optimizer.step()
 
