@@ -1,10 +1,9 @@
-"""Where one rank's training step spends its time: the median of each compiled step, on one thread."""
+"""Where one rank's training step spends its time: the best time of each compiled step, on one thread."""
 
 import argparse
 import time
 from collections import defaultdict
 from dataclasses import replace
-from statistics import median
 from typing import Any
 from unittest import mock
 
@@ -65,7 +64,7 @@ def main() -> None:
         )
     by_title = defaultdict(list)
     for title, times in timed:
-        by_title[title].append(1e6 * median(times) * len(times) / arguments.steps if times else 0)
+        by_title[title].append(1e6 * min(times) * len(times) / arguments.steps if times else 0)
     for title, times in sorted(by_title.items(), key=lambda item: -sum(item[1]))[: arguments.lines]:
         print(f"{sum(times):8.0f} µs {len(times):3}x {title[:170]}")
     total = sum(map(sum, by_title.values()))
