@@ -40,15 +40,23 @@ def _space_of(node: Node) -> Shape | None:
     return None
 
 
+def is_fusable(node: Node) -> bool:
+    return _space_of(node) is not None
+
+
 class _Scheduler:
     def __init__(self, outputs: Sequence[Node]) -> None:
         self.nodes = ordered(outputs)
         self._users, self._outputs = users_of(self.nodes), set(outputs)
         self.steps: list[Step] = []
+        self._added: set[Node] = set()
         self._open: dict[Node, FusedLoop] = {}  # by member
         self._reader: dict[Node, FusedLoop] = {}  # by input of the loop's whole shape
 
     def _close(self, loop: FusedLoop) -> None:
+        for user in [user for x in loop.members if x.shape == loop.space for user in self._users[x]]:
+            if user.op == "reduce" and user not in self._added:  # it can run now, while its input is at hand
+                self._join(user, loop)
         inside = set(loop.members)
         for member in loop.members:
             del self._open[member]
@@ -84,13 +92,21 @@ class _Scheduler:
         return loop
 
     def add(self, node: Node) -> None:
+        if node in self._added:
+            return
+        self._added.add(node)
         if (space := _space_of(node)) is None:
             for source in node.inputs:
                 if source in self._open:
                     self._close(self._open[source])
             self.steps.append(node)
             return
-        loop = self._loop_for(node, space)
+        self._join(node, loop := self._loop_for(node, space))
+        if not loop.pending_uses:
+            self._close(loop)
+
+    def _join(self, node: Node, loop: FusedLoop) -> None:
+        self._added.add(node)
         for source in node.inputs:
             if source in self._open:
                 loop.pending_uses -= 1
@@ -100,8 +116,6 @@ class _Scheduler:
         loop.members.append(node)
         loop.pending_uses += len(self._users[node])
         self._open[node] = loop
-        if not loop.pending_uses:
-            self._close(loop)
 
 
 def scheduled(outputs: Sequence[Node]) -> list[Step]:

@@ -64,7 +64,8 @@ def _convolution_method(node: Node, density: tuple[float, float], bfloat16: bool
         "convolve_to_input": (node, second, first),
         "convolve_to_weight": (first, node, second),
     }[node.op]
-    is_winograd = window == Window((3, 3), (1, 1), (1, 1)) and not bfloat16 and winograd.pays(y.shape, x.shape[-1])
+    is_plain = len(window.size) in (2, 3) and window.size[-2:] == (3, 3) and {*window.stride, *window.dilation} == {1}
+    is_winograd = is_plain and not bfloat16 and winograd.pays(y.shape, x.shape[-1])
     if node.op != "convolve":
         channels, pixels = x.shape[-1], math.prod(y.shape[:-1])
         run = channels * (window.size[-1] if window.dilation[-1] == 1 else 1)  # of a patch, contiguous in memory

@@ -11,6 +11,7 @@ from ..tensor import loops
 from ..tensor import primitives as p
 from ..tensor.evaluator import value_of
 from ..tensor.graph import BOOL, Node, ordered, rewritten, users_of
+from . import narrow
 
 _NEUTRAL = {"add": (0, 0), "subtract": (None, 0), "multiply": (1, 1), "strong_multiply": (1, 1), "divide": (None, 1)}
 
@@ -133,6 +134,9 @@ REWRITES: dict[str, tuple[Callable[[Node], Node | None], ...]] = {
     "broadcast": (_broadcast_once,),
     "select": (_same_filling, _select_replaced),
     "matmul": (_outer_product,),
+    "convolve": (narrow.convolution_by_taps,),
+    "convolve_to_input": (narrow.input_gradient_as_convolution,),
+    "convolve_to_weight": (narrow.weight_gradient_turned_round,),
 }
 _HAVE_EFFECTS = ("call", "call_backward")
 

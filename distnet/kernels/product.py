@@ -1,14 +1,14 @@
 """Matrix products of strided views, which makes convolution a product too: no patch is copied."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .elementwise import add, assign, update
 from .offsets import offsets
 from .panels import Matrix, add_up, is_contiguous, packable, partial_sums
-from .product_loops import Finish, activate_tile, dot_rows, multiply
+from .product_loops import Finish, activate_tile, dot_rows, multiply, pack_panels
 from .runtime.arguments import FLOAT, INTEGER, Setting, setting
 from .runtime.processor import lanes_of
 from .runtime.tape import empty, is_shared_out, launch
@@ -19,10 +19,31 @@ from .tile import DEEPEST, HEIGHTS, WIDEST, result_dtype, tile_codes
 _LEFT_BLOCK_BYTES = 384 << 10  # stays in the second-level cache while panels pass it
 
 
-def _launch(left: np.ndarray, right: Matrix, parts: np.ndarray, batch_axes: int, finish: Finish) -> None:
+class Packed(NamedTuple):
+    """A right operand that has been copied into panels once, for many products."""
+
+    panels: np.ndarray
+    shape: tuple[int, int]
+    dtype: np.dtype
+    ndim: int = 2
+
+    def as_matrix(self) -> Matrix:
+        """A panel starts as many elements on as its first column times the depth."""
+        return packable(self.panels[0])._replace(column_stride=self.shape[0])
+
+
+def packed(right: np.ndarray) -> Packed:
+    (depth, columns), width = right.shape, WIDEST * lanes_of(right.dtype)
+    panels = assign(empty((-(-columns // width), depth, width), right.dtype), 0.0)
+    launch(pack_panels, packable(right), panels, depth, columns, work=right.size // 4)
+    return Packed(panels, (depth, columns), right.dtype)
+
+
+def _launch(left: np.ndarray, right: Matrix | Packed, parts: np.ndarray, batch_axes: int, finish: Finish) -> None:
     """`parts` has one more axis than the result, in front."""
+    right = right.as_matrix() if isinstance(right, Packed) else right
     one_right = right.base[(0,) * batch_axes]
-    (*summed, columns), dtype = one_right.shape, left.dtype
+    summed, columns, dtype = one_right.shape[:-1], parts.shape[-1], left.dtype
     count, rows = math.prod(left.shape[:batch_axes]), math.prod(parts.shape[1 + batch_axes : -1])
     depth = math.prod(summed)
     blocking = _blocking(one_right, rows, -(-depth // len(parts)))
@@ -43,7 +64,7 @@ def _launch(left: np.ndarray, right: Matrix, parts: np.ndarray, batch_axes: int,
 
 def product(
     left: np.ndarray,
-    right: np.ndarray,
+    right: np.ndarray | Packed,
     out: np.ndarray | None = None,
     bias: np.ndarray | None = None,
     activation: Any = None,
@@ -71,7 +92,8 @@ def product(
     parts = partial_sums(out, math.prod(right.shape[:-1])) if is_plain_sum else out[None]
     activate = activate_tile.code(activation, (dtype, INDEX, INTEGER), INTEGER, FLOAT) if activation else 0
     bias = aligned_zeros(out.shape[-1:], dtype) if bias is None else bias
-    _launch(left, packable(right), parts, 0, Finish(bias, accumulate and len(parts) == 1, activate, setting(slope)))
+    matrix = right if isinstance(right, Packed) else packable(right)
+    _launch(left, matrix, parts, 0, Finish(bias, accumulate and len(parts) == 1, activate, setting(slope)))
     return add_up(parts, out, accumulate)
 
 

@@ -83,8 +83,9 @@ class _Multiplication:
     def _panel(self, right: Matrix, column: Value, width: Value, start: Value, stop: Value) -> tuple[Pointer, Value]:
         padded = (width + self._size - 1) & -self._size
         panel, stride = Variable(self._packed), Variable(padded)
-        with when((self._direct_stride != 0) & (width == padded)):
-            panel.value, stride.value = right.base + (right.steps[start] + column), self._direct_stride
+        with when((self._direct_stride != 0) & ((width == padded) | (right.column_stride != 1))):  # or packed before
+            panel.value = right.base + (right.steps[start] + column * right.column_stride)
+            stride.value = self._direct_stride
         with otherwise():
             right.pack(self._packed, padded, column, width, start, stop)
         return panel.value, stride.value
@@ -122,6 +123,13 @@ def multiply(
             target = out_base + (split * split_stride + out_at[index]), out_rows
             operands = (left[0] + left_at[index], *left[1:]), right._replace(base=right.base + right_at[index])
             multiplication.emit(*operands, target, first, last)
+
+
+@Kernel
+def pack_panels(task: Any, right: Matrix, panels: Pointer, depth: Value, columns: Value) -> None:
+    width = WIDEST * lanes(panels)
+    for column in loop(*share(task, columns, width), width):
+        right.pack(panels + column * depth, width, column, minimum(columns - column, width), depth * 0, depth)
 
 
 @Kernel

@@ -2,15 +2,16 @@
 
 With d a 4x4 patch and w a kernel, those outputs are Aᵀ [(G w Gᵀ) ∘ (Bᵀ d B)] A. Summed over the input
 channels, each of the 16 points in the brackets is a matrix product. Patches go through in blocks that stay
-in the cache.
+in the cache. For volumes, the planes that the kernel spans count as further input channels.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .elementwise import Summed, converted
+from .elementwise import Summed, assign, converted
 from .panels import Matrix, packable
 from .runtime.arguments import Setting, setting
 from .runtime.launch import Kernel
@@ -97,7 +98,7 @@ def _convolve(
             count = minimum(last - start, _BLOCK)
             for row, place in _places(start, count, count + count % 2, grid):  # a tile has an even number of rows
                 transform_patch(x, place, patches, row)
-            _multiply(tiles, 16, (patches, rows, steps, x[4]), kernel, (products, out_rows), (count, y[4]), zeros)
+            _multiply(tiles, 16, (patches, rows, steps, x[4] * x[7][0]), kernel, (products, out_rows), (count, y[4]), zeros)
             for row, place in _places(start, count, count, grid):
                 write_outputs(products, row, y, place, finish)
 
@@ -119,12 +120,12 @@ def _correlate(
                         for row, place in _places(start, count, count, grid):
                             transform_quarter(quarter, x, gradient, place, patches, outputs, row)
                 left, target = (patches, rows, steps, count), (_part_of(sums, 4 * item), out_rows)
-                _multiply(tiles, 4, left, outputs, target, (x[4], gradient[4]), zeros, start > first)
+                _multiply(tiles, 4, left, outputs, target, (x[4] * x[7][0], gradient[4]), zeros, start > first)
 
 
 def pays(shape: tuple[int, ...], in_channels: int) -> bool:
     """Whether an output of this shape has the channels and the pixels to repay the transforms."""
-    images, height, width, channels = shape
+    images, (height, width, channels) = math.prod(shape[:-3]), shape[-3:]
     patches = -(-height // 2) * -(-width // 2)
     return min(in_channels, channels) >= 16 and height * width >= 2.75 * patches and images * patches >= _BLOCK
 
@@ -137,20 +138,31 @@ def _new_points(count: int, rows: int, channels: int, dtype: np.dtype) -> tuple[
     return empty((count, stride), dtype), stride, panel, width
 
 
-def _offsets(points: tuple[Any, ...], rows: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of each row and of each channel, with one to spare."""
-    _, _, panel, width = points
-    each = np.minimum(np.arange(channels + 1), channels - 1)
+def _offsets(points: tuple[Any, ...], rows: int, channels: int, planes: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Of each row and of each plane's channels, with one to spare."""
+    base, _, panel, width = points
+    plane, channel = np.divmod(np.minimum(np.arange(planes * channels + 1), planes * channels - 1), channels)
+    each = plane * _padded(channels, base.dtype) + channel
     return np.arange(rows + 1) * width, each // width * panel + each % width
 
 
-def _images(array: np.ndarray, before: Sequence[int] = (0, 0)) -> tuple[Any, ...]:
-    return array, aligned_zeros(array.shape[-1:], array.dtype), *array.shape[1:], *before
+def _padded(channels: int, dtype: np.dtype) -> int:
+    return -(-channels // lanes_of(dtype)) * lanes_of(dtype)
+
+
+def _images(array: np.ndarray, before: Sequence[int] = (0, 0), planes: int = 1, output_depth: int = 1) -> Any:
+    in_depth = planes, math.prod(array.shape[1:-3]), output_depth, sum(before[:-2])
+    return array, aligned_zeros(array.shape[-1:], array.dtype), *array.shape[-3:], *before[-2:], in_depth
 
 
 def _grid(y: np.ndarray) -> tuple[int, int, int]:
-    down, across = -(-y.shape[1] // 2), -(-y.shape[2] // 2)
-    return down, across, len(y) * down * across
+    down, across = -(-y.shape[-3] // 2), -(-y.shape[-2] // 2)
+    return down, across, math.prod(y.shape[:-3]) * down * across
+
+
+def _planes_inside(weight: np.ndarray) -> np.ndarray:
+    """A view `(3, 3, planes, in, out)`."""
+    return weight[:, :, None] if weight.ndim == 4 else weight.transpose(1, 2, 0, 3, 4)
 
 
 def convolve(
@@ -162,27 +174,36 @@ def convolve(
     activation: Any = None,
     slope: Setting = 0.0,
 ) -> np.ndarray:
-    """For contiguous images with `before` zeros above and to the left, and as many as needed after."""
-    (inputs, outputs), grid, dtype = weight.shape[2:], _grid(out), x.dtype
+    """For contiguous images or volumes with `before` zeros before each axis, and as many as needed after."""
+    weight, grid, dtype = _planes_inside(weight), _grid(out), x.dtype
+    (planes, channels, outputs), inputs = weight.shape[2:], math.prod(weight.shape[2:4])
     kernel, workers = _new_points(16, inputs, outputs, dtype), min(thread_count(), -(-grid[2] // 12))
     launch(_transform_kernel, packable(weight), inputs, outputs, kernel, work=weight.size // 2)
-    patches, products = (_new_points(16 * workers, _BLOCK, channels, dtype) for channels in (inputs, outputs))
+    widths = planes * _padded(channels, dtype), outputs
+    patches, products = (_new_points(16 * workers, _BLOCK, width, dtype) for width in widths)
     zeros = aligned_zeros((outputs + WIDEST * lanes_of(dtype),), dtype)
-    tables = *_offsets(patches, _BLOCK, inputs), _offsets(products, _BLOCK, outputs)[0], zeros
+    tables = *_offsets(patches, _BLOCK, channels, planes), _offsets(products, _BLOCK, outputs)[0], zeros
     finish = zeros if bias is None else bias, activation, setting(slope)
-    arguments = _images(x, before), _images(out), kernel, (patches, products, workers), tables, grid, finish
+    images = _images(x, before, planes, math.prod(out.shape[1:-3])), _images(out)
+    arguments = *images, kernel, (patches, products, workers), tables, grid, finish
     launch(_convolve, tile_codes(dtype, outputs), *arguments, work=grid[2] * weight.size // lanes_of(dtype))
     return out
 
 
 def weight_gradient(x: np.ndarray, gradient: np.ndarray, before: Sequence[int], out: np.ndarray) -> None:
-    (inputs, outputs), grid, dtype = out.shape[2:], _grid(gradient), x.dtype
+    target, grid, dtype = _planes_inside(out), _grid(gradient), x.dtype
+    (planes, channels, outputs), inputs = target.shape[2:], math.prod(target.shape[2:4])
     splits = max(1, min(grid[2] // (_GRADIENT_BLOCK * _BLOCKS_IN_SPLIT), _MOST_SPLITS))
     sums, workers = _new_points(16 * splits, inputs, outputs, dtype), min(thread_count(), 4 * splits)
-    patches, transformed = (_new_points(4 * workers, _GRADIENT_BLOCK, size, dtype) for size in (inputs, outputs))
-    steps, rows = _offsets(patches, _GRADIENT_BLOCK, inputs)
+    widths = planes * _padded(channels, dtype), outputs
+    patches, transformed = (_new_points(4 * workers, _GRADIENT_BLOCK, width, dtype) for width in widths)
+    steps, rows = _offsets(patches, _GRADIENT_BLOCK, channels, planes)
     tables = rows, steps, _offsets(sums, inputs, outputs)[0], aligned_zeros((WIDEST * lanes_of(dtype),), dtype)
-    arguments = _images(x, before), _images(gradient), sums, splits, (patches, transformed, workers), tables, grid
+    images = _images(x, before, planes, math.prod(gradient.shape[1:-3])), _images(gradient)
+    arguments = *images, sums, splits, (patches, transformed, workers), tables, grid
     launch(_correlate, tile_codes(dtype, outputs, inputs), *arguments, work=grid[2] * out.size // lanes_of(dtype))
     total = converted(Summed(sums[0].reshape(splits, 16, -1)), dtype) if splits > 1 else sums[0]
-    launch(_transform_kernel_gradient, (total, *sums[1:]), out, inputs, outputs, work=out.size // 2)
+    taps = out if planes == 1 else empty(target.shape, dtype)
+    launch(_transform_kernel_gradient, (total, *sums[1:]), taps, inputs, outputs, work=out.size // 2)
+    if planes > 1:
+        assign(target, taps)

@@ -1,6 +1,7 @@
 """The transforms of Winograd's convolution, which take squares of pixels or taps to 16 points and back.
 
-`images` is a base, a spare pixel, the height, width and channels, and the padding above and to the left.
+`images` is a base, a spare pixel, the height, width and channels, the padding above and to the left, and
+its `planes`: how many the kernel spans, the depths of the input and of the output, and the padding in front.
 `place` is an image and a patch's row and column. `points` is a base and the strides of a point, a panel and a row.
 """
 
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .runtime.tracing import Pointer, Value
+from .runtime.tracing import Pointer, Value, loop, quotient
 from .tile import WIDEST
 from .vectors import broadcast, chunks, lanes, load, store, where
 
@@ -34,7 +35,7 @@ def _sandwich(matrix: np.ndarray, grid: Grid, rows: slice = slice(None)) -> list
 
 def _pixels(images: Any, place: Any, side: int) -> list[list[Pointer]]:
     """A square of pixels. Those outside the image are all the one spare pixel."""
-    (base, spare, height, width, channels, top, left), (image, tile_row, tile_column) = images, place
+    (base, spare, height, width, channels, top, left, _), (image, tile_row, tile_column) = images, place
     y, x = 2 * tile_row - top, 2 * tile_column - left
     corner = base + ((image * height + y) * width + x) * channels
     # As unsigned numbers, negative places are too large as well.
@@ -61,7 +62,17 @@ def _write_points(values: list[Value], points: Any, row: Value, channel: Value) 
         store(target, 0, value)
 
 
-def _transform(matrix: np.ndarray, pixels: Any, channels: Value, points: Any, row: Value, rows: slice) -> None:
+def _planes(images: Any, place: Any) -> Iterator[tuple[Value, Any]]:
+    """Loop over the planes of a volume that a patch meets: where their channels go in a point, and their pixels."""
+    (count, depth, output_depth, front), size = images[7], lanes(images[0])
+    volume = quotient(place[0], output_depth)
+    for plane in loop(0, count):
+        at = place[0] - volume * output_depth + plane - front
+        inside = (*images[:2], where(at.view(np.uint64) < depth, images[2], 0), *images[3:])
+        yield plane * ((images[4] + size - 1) & -size), _pixels(inside, (volume * depth + at, *place[1:]), 4)
+
+
+def _transform(matrix: np.ndarray, pixels: Any, channels: Value, points: Any, row: Value, rows: slice, first: Any = 0) -> None:
     is_used = matrix[rows].any(axis=0)
     for channel, count in chunks(0, channels, lanes(points[0])):
         unused = [broadcast(points[0], 0)] * len(pixels)
@@ -69,16 +80,18 @@ def _transform(matrix: np.ndarray, pixels: Any, channels: Value, points: Any, ro
             [load(x, channel, count) for x in line] if used else unused
             for line, used in zip(pixels, is_used, strict=True)
         ]
-        _write_points(_sandwich(matrix, grid, rows), points, row, channel)
+        _write_points(_sandwich(matrix, grid, rows), points, row, channel + first)
 
 
 def transform_patch(images: Any, place: Any, points: Any, row: Value) -> None:
-    _transform(_B_T, _pixels(images, place, 4), images[4], points, row, slice(None))
+    for first, pixels in _planes(images, place):
+        _transform(_B_T, pixels, images[4], points, row, slice(None), first)
 
 
 def transform_quarter(quarter: int, x: Any, gradient: Any, place: Any, left: Any, right: Any, row: Value) -> None:
     """Four of the points of a patch, and of the gradient of its outputs."""
-    _transform(_B_T, _pixels(x, place, 4), x[4], left, row, slice(quarter, quarter + 1))
+    for first, pixels in _planes(x, place):
+        _transform(_B_T, pixels, x[4], left, row, slice(quarter, quarter + 1), first)
     _transform(_A_T.T, _pixels(gradient, place, 2), gradient[4], right, row, slice(quarter, quarter + 1))
 
 

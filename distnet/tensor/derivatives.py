@@ -12,7 +12,7 @@ import numpy as np
 from . import loops, opaque, windows
 from . import primitives as p
 from .errors import refusal
-from .graph import Node, ordered
+from .graph import Node, ordered, rewritten
 from .maps import MAPS, chain
 from .routines import ROUTINES
 
@@ -123,32 +123,65 @@ def _routine(g: Node, y: Node, wanted: Sequence[bool]) -> Gradients:
     return rule(g, y, *y.inputs) if rule else [None] * len(wanted)
 
 
+def _factors(gradient: Node) -> list[tuple[Node, Node]] | None:
+    """The operands, if a matrix is a sum of products."""
+    if gradient.is_map("add") and all(x.shape == gradient.shape for x in gradient.inputs):
+        first, second = map(_factors, gradient.inputs)
+        return first + second if first and second else None
+    if gradient.op != "matmul" or gradient.ndim != 2:
+        return None
+    left, right = gradient.inputs
+    return [(p.swap_last_axes(left) if left.op != "transpose" else left.inputs[0], right)]
+
+
 def _scan(gs: dict[int, Node], y: Node, wanted: Sequence[bool]) -> Gradients:
-    """A scan the other way, which repeats each turn from the carries that it began with."""
+    """A scan the other way, which repeats each turn from what was kept of it.
+
+    A weight's gradient is one product of two stacks afterwards, and not a small one in each turn.
+    """
     loop, results = y.setting, loops.results_of(y)
     (_, sequences, invariants), (carry_places, item_places, fixed_places) = map(
         loop.parts, (y.inputs, range(len(y.inputs)))
     )
     carried = [place for place in carry_places if y.inputs[place].is_float]
     stacked, summed = ([place for place in places if wanted[place]] for places in (item_places, fixed_places))
-    seeded = [place for place in gs if place >= loop.carries]
+    seeded, edge = [place for place in gs if place >= loop.carries], loop.carries + loop.sequences
+    first_kept = len(results) - loop.kept
+    dear = range(first_kept + loop.carries, len(results))
+    read = [*results[first_kept : dear.start], *sequences, *(results[at] for at in dear), *(gs[at] for at in seeded)]
+    products: list[int] = []  # for each product, the place of the input whose gradient it adds to
+    stacks_of: list[Node | int] = []  # for each stacked value, its stack if that exists, or else its place
 
     def step(held: Sequence[Node], items: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
-        edge = loop.carries + loop.sequences
         # Each is made anew, since one value may be given in two places.
         given = [p.apply("identity", node) for node in (*items[:edge], *invariants)]
         outputs = loop.body.inlined(given)
-        seeds = [*held[: len(carried)], *items[edge:]]
+        seeds = [*held[: len(carried)], *items[edge + len(dear) :]]
         sources = [given[place] for place in (*carried, *summed, *stacked)]
         found = gradients([outputs[place] for place in (*carried, *seeded)], seeds, sources)
-        sums = map(p.add, held[len(carried) :], found[len(carried) : len(held)], strict=True)
-        return [*found[: len(carried)], *sums], found[len(held) :]
+        known = dict(zip((*given[:edge], *(outputs[at] for at in dear)), items, strict=False))
+        found = rewritten(found, Node.with_inputs, known, after=items[-1].serial)
+        sums, values = [], found[len(held) :]
+        for place, total, part in zip(summed, held[len(carried) :], found[len(carried) :], strict=False):
+            pairs = _factors(part) or []
+            is_small = sum(x.size for pair in pairs for x in pair) <= 4 * sum(item.size for item in items)
+            sums.append(total if pairs and is_small else p.add(total, part))
+            for pair in pairs if is_small else ():
+                products.append(place)
+                values += pair
+        existing = dict(zip(items, read, strict=True))
+        new = {value: place for place, value in enumerate(dict.fromkeys(x for x in values if x not in existing))}
+        stacks_of.extend(existing[value] if value in existing else new[value] for value in values)
+        return [*found[: len(carried)], *sums], list(new)
 
     first = [gs.get(place) or p.zeros_like(results[place]) for place in carried]
     first += [p.zeros_like(y.inputs[place]) for place in summed]
-    read = [*results[len(results) - loop.carries :], *sequences, *(gs[place] for place in seeded)]
-    last, stacks = loops.scan(step, first, read, not loop.is_reversed)
-    by_place = dict(zip((*carried, *summed, *stacked), (*last, *stacks), strict=True))
+    last, new_stacks = loops.scan(step, first, read, not loop.is_reversed)
+    stacks = [new_stacks[each] if isinstance(each, int) else each for each in stacks_of]
+    by_place = dict(zip((*carried, *summed, *stacked), (*last, *stacks), strict=False))
+    for place, (left, right) in zip(products, itertools.batched(stacks[len(stacked) :], 2, strict=True), strict=True):
+        total = p.sum_to(p.matmul(p.swap_last_axes(left), right), y.inputs[place].shape)
+        by_place[place] = p.add(by_place[place], total)
     return [by_place.get(place) for place in range(len(wanted))]
 
 

@@ -82,14 +82,17 @@ def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     return users
 
 
-def rewritten(outputs: Sequence[Node], rewrite: Rewrite, known: dict[Node, Node] | None = None) -> list[Node]:
-    """A new graph, where `rewrite(node, its new inputs)` stands for each node that is not `known`."""
+def rewritten(outputs: Sequence[Node], rewrite: Rewrite, known: dict[Node, Node] | None = None, after: int = -1) -> list[Node]:
+    """A new graph, where `rewrite(node, its new inputs)` stands for each node that is not `known`.
+
+    Nodes up to the serial number `after` stay as they are.
+    """
     new = dict(known or {})
-    for node in ordered(outputs):
+    for node in ordered(outputs, after):
         if node not in new:
-            inputs = tuple([new[source] for source in node.inputs])
+            inputs = tuple([new.get(source, source) for source in node.inputs])
             new[node] = node if node.op == "argument" else rewrite(node, inputs)
-    return [new[node] for node in outputs]
+    return [new.get(node, node) for node in outputs]
 
 
 def signature(outputs: Sequence[Node]) -> tuple[Any, ...]:

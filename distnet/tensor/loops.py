@@ -7,6 +7,9 @@ from . import primitives as p
 from .graph import BOOL, Node, Subgraph, ordered
 
 
+_DEAR, _MOST_KEPT = ("exp", "log", "tanh", "sigmoid", "softplus", "ndtr", "erf", "sin", "cos", "power"), 4
+
+
 class Loop(NamedTuple):
     """The body takes the carries, an item of each sequence, and what stays the same. So does the node.
 
@@ -18,6 +21,7 @@ class Loop(NamedTuple):
     sequences: int
     turns: int
     is_reversed: bool
+    kept: int = 0  # of the last stacks, for the derivative: the carries that each turn began with, and dear values
 
     def parts[Item](self, inputs: Sequence[Item]) -> tuple[Sequence[Item], Sequence[Item], Sequence[Item]]:
         """The carries, the sequences and the invariants."""
@@ -57,6 +61,19 @@ def _closed(arguments: Sequence[Node], results: Sequence[Node]) -> tuple[Subgrap
     return Subgraph(tuple(all_arguments), body_results), invariants
 
 
+def _worth_keeping(arguments: Sequence[Node], results: Sequence[Node]) -> list[Node]:
+    """Values that are dear to compute again, while they take no more than a few times the arguments' memory.
+
+    So a step whose inner values are large, as attention's are, keeps none of them.
+    """
+    varying, found = set(arguments), list[Node]()
+    for node in ordered(results, after=max(node.serial for node in arguments)):
+        if not varying.isdisjoint(node.inputs):
+            varying.add(node)
+            found += [node] if node.op in ("matmul", "convolve") or node.is_map(*_DEAR) else []
+    return found if sum(node.size for node in found) <= _MOST_KEPT * sum(node.size for node in arguments) else []
+
+
 type Step = Callable[[Sequence[Node], Sequence[Node]], tuple[Sequence[Node], Sequence[Node]]]
 
 
@@ -65,15 +82,16 @@ def scan(
 ) -> tuple[list[Node], list[Node]]:
     """`carries, items = step(carries, an item of each sequence)` for each turn: the last carries, and stacked items.
 
-    The carries that each turn began with are stacked last, for the derivative. Unused results are pruned later.
+    What the derivative may need is stacked as well. Results that nothing reads are pruned later.
     """
     held = [p.leaf("turn", node.shape, node.dtype) for node in carries]
     items = [p.leaf("turn", node.shape[1:], node.dtype) for node in sequences]
     new_carries, outputs = step(held, items)
-    body, invariants = _closed([*held, *items], [*new_carries, *outputs, *held])
-    loop = Loop(body, len(carries), len(sequences), sequences[0].shape[0], is_reversed)
+    kept = [*held, *_worth_keeping([*held, *items], [*new_carries, *outputs])]
+    body, invariants = _closed([*held, *items], [*new_carries, *outputs, *kept])
+    loop = Loop(body, len(carries), len(sequences), sequences[0].shape[0], is_reversed, len(kept))
     results = results_of(Node("scan", (*carries, *sequences, *invariants), loop, (), BOOL))
-    return results[: len(carries)], results[len(carries) : len(results) - len(carries)]
+    return results[: len(carries)], results[len(carries) : len(results) - len(kept)]
 
 
 def with_body(node: Node, inputs: tuple[Node, ...], change: Callable[[Sequence[Node]], Sequence[Node]]) -> Node:

@@ -1,6 +1,5 @@
 """Leaves, views, and the steps that move elements."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from ...tensor import primitives as p
 from ...tensor.evaluator import MEANINGS
 from ...tensor.graph import Node
 from .formulas import copy
-from .machine import LOWERINGS, Machine, lowers
+from .machine import LOWERINGS, Machine, lowers, parts_of
 
 LOWERINGS["input"] = lambda machine, node: machine.inputs[node.setting]
 LOWERINGS["argument"] = lambda machine, node: machine.arguments[node.setting]
@@ -60,10 +59,9 @@ def _replace(machine: Machine, node: Node, base: np.ndarray, part: np.ndarray) -
 
 @lowers("concatenate")
 def _concatenate(machine: Machine, node: Node, *parts: np.ndarray) -> np.ndarray:
-    out, axis = machine.new(node), node.setting
-    edges = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    for part, pair in zip(parts, itertools.pairwise(edges), strict=True):
-        copy(out[(*(slice(None),) * axis, slice(*pair))], part)
+    out = machine.new(node)
+    for part, index in zip(parts, parts_of(node), strict=True):
+        copy(out[index], part)
     return out
 
 

@@ -58,7 +58,8 @@ def _to_input(machine: Machine, node: Node, gradient: np.ndarray, weight: np.nda
         sparse_product(as_rows(gradient), by_output, patches(padded, method.window), gradient.ndim - 1, places)
         return copy(out, inside(padded, method.margins)) if has_margins else out
     if method.name == WINOGRAD:
-        flipped, reach = weight[::-1, ::-1].swapaxes(2, 3), [2 - before for before, _ in method.margins]
+        flipped = np.flip(weight, tuple(range(weight.ndim - 2))).swapaxes(-1, -2)
+        reach = [size - 1 - before for size, (before, _) in zip(method.window.size, method.margins, strict=True)]
         return winograd.convolve(gradient, flipped, reach, out)
     return phases.input_gradient(gradient, weight, method, out)
 

@@ -13,7 +13,10 @@ _COMPILED_IN = frozenset({0, 1, 2, -1, 0.5, -0.5, np.inf, -np.inf})
 
 
 def copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
-    """`target[...] = source` for arrays of one type, as a kernel."""
+    """`target[...] = source` for arrays of one type, as a kernel, unless both are the same view."""
+    is_laid_alike = target.strides == source.strides or (target.flags.c_contiguous and source.flags.c_contiguous)
+    if target.shape == source.shape and is_laid_alike and target.ctypes.data == source.ctypes.data:
+        return target
     terms = Term("input", source.dtype.name, value=0), Term("identity", source.dtype.name, (0,))
     run_formula(Formula(terms, ((1, None),)), target.shape, [source], [target])
     return target

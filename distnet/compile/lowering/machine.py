@@ -1,5 +1,6 @@
 """Give each value its memory, for just as long as it is needed, and launch each step."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,9 @@ import numpy as np
 
 from ...kernels.runtime.tape import empty
 from ...tensor.graph import Node
+from ..contractions import with_contractions
 from ..fuse import FusedLoop, Step, scheduled
+from ..recompute import recomputed
 from .formulas import copy, launch_loop
 
 # (the machine, a node, *its inputs' arrays) -> its array, or a list of them for several results
@@ -37,6 +40,12 @@ def _sources(step: Step) -> Sequence[Node]:
     return list(step.inputs) if isinstance(step, FusedLoop) else step.inputs
 
 
+def parts_of(whole: Node) -> list[tuple[slice, ...]]:
+    """Where each input of a concatenation lies in it."""
+    edges = itertools.accumulate((part.shape[whole.setting] for part in whole.inputs), initial=0)
+    return [(*(slice(None),) * whole.setting, slice(*pair)) for pair in itertools.pairwise(edges)]
+
+
 def contiguous(array: np.ndarray) -> np.ndarray:
     return array if array.flags.c_contiguous else copy(empty(array.shape, array.dtype), array)
 
@@ -49,17 +58,32 @@ class Machine:
         self._arrays: dict[Node, Any] = {}
         self._uses: Counter[Node] = Counter()
         self._destinations: dict[Node, np.ndarray] = {}
+        self._wholes: dict[Node, tuple[Node, Any]] = {}
+        self.packed: dict[int, Any] = {}  # by their place, the arguments that a loop has copied into panels
         self._owners: dict[Node, Node] = {}  # of the scratch memory that a value lies in
         self._sharers: Counter[Node] = Counter()  # for each owner, the values in its memory that are still needed
         self.wanted_results: dict[Node, dict[int, Node]] = defaultdict(dict)  # of a node with several, by place
         self.results: list[Any] = []
 
     def new(self, node: Node, anywhere: bool = True) -> np.ndarray:
-        """Contiguous memory for a node's value: an output's own, if the node can write `anywhere`."""
+        """Contiguous memory for a node's value: where it is wanted in the end, if the node can write `anywhere`."""
         if anywhere and node in self._destinations:
             return self._destinations[node]
         self._owners[node] = node
         return empty(node.shape, node.dtype)
+
+    def _part_of_whole(self, node: Node) -> np.ndarray:
+        """A loop writes a part of a concatenation in its place."""
+        whole, index = self._wholes[node]
+        if whole not in self._destinations:
+            self._destinations[whole] = self.new(whole)
+        return self._destinations[whole][index]
+
+    def _note_wholes(self, steps: Sequence[Step]) -> None:
+        for whole in (step for step in steps if isinstance(step, Node) and step.op == "concatenate"):
+            for part, index in zip(whole.inputs, parts_of(whole), strict=True):
+                if self._uses[part] == 1:
+                    self._wholes[part] = whole, index
 
     def viewing(self, node: Node, view: np.ndarray) -> np.ndarray:
         """Note that a node's value lies in the memory of its first input."""
@@ -82,6 +106,9 @@ class Machine:
         spare = [x for x in loop.inputs if x.shape == loop.space and not any(m.op == "reduce" for m in loop.members)]
         outputs = []
         for node in loop.results:
+            if node in self._wholes:
+                outputs.append(self._part_of_whole(node))
+                continue
             fitting = (x for x in spare if (x.shape, x.dtype) == (node.shape, node.dtype))
             if source := next((x for x in fitting if self.may_overwrite(x, node)), None):
                 spare.remove(source)
@@ -90,9 +117,11 @@ class Machine:
         return outputs
 
     def _aim(self, outputs: Sequence[Node], destinations: Sequence[np.ndarray | None]) -> None:
-        """Have an output computed in its destination, unless something else reads it there."""
+        """Have an output computed in its destination, unless something else reads it where a strategy may send it."""
         for node, destination in zip(outputs, destinations, strict=True):
-            while destination is not None and destination.flags.c_contiguous and self._uses[node] == 1:
+            while destination is not None and destination.flags.c_contiguous:
+                if self._uses[node] > 1 and self.arguments is None:
+                    break
                 self._destinations[node] = destination.reshape(node.shape)
                 if node.op != "reshape":
                     break
@@ -100,11 +129,13 @@ class Machine:
 
     def lower(self, outputs: Sequence[Node], destinations: Sequence[np.ndarray | None]) -> Iterator[int]:
         """Launch all steps, and yield each output's place once it is in `results` and in any destination."""
+        outputs = recomputed(with_contractions(outputs))
         steps, places = scheduled(outputs), dict[Node, list[int]]()
         for place, node in enumerate(outputs):
             places.setdefault(node, []).append(place)
         self._uses.update([*outputs, *(source for step in steps for source in _sources(step))])
         self._aim(outputs, destinations)
+        self._note_wholes(steps)
         for step in steps:
             if isinstance(step, Node) and step.op == "result":
                 self.wanted_results[step.inputs[0]][step.setting] = step
@@ -120,7 +151,7 @@ class Machine:
                 if destination is None:
                     self.results[place] = array
                 else:
-                    if array is not None and not _is_same_memory(array, destination):
+                    if array is not None:
                         copy(destination, array)
                     self.results[place] = destination
                     self._release(node)
@@ -141,10 +172,6 @@ class Machine:
         self._uses[node] -= 1
         if not self._uses[node]:
             del self._arrays[node]
+            self._destinations.pop(node, None)
             if node in self._owners:
                 self._sharers[self._owners[node]] -= 1
-
-
-def _is_same_memory(array: np.ndarray, other: np.ndarray) -> bool:
-    is_laid_alike = array.flags.c_contiguous and other.flags.c_contiguous
-    return array is other or (is_laid_alike and array.ctypes.data == other.ctypes.data)

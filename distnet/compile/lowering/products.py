@@ -10,7 +10,7 @@ from ...kernels import activations, precision
 from ...kernels.product import batched_product, product
 from ...kernels.sparse import sparse_product
 from ...tensor.graph import Node
-from ..methods import BFLOAT16, SPARSE_LEFT, SPARSE_RIGHT, Method
+from ..methods import BFLOAT16, DENSE, SPARSE_LEFT, SPARSE_RIGHT, Method
 from .machine import Machine, contiguous, lowers
 
 
@@ -48,5 +48,14 @@ def multiply(method: Method, left: np.ndarray, right: np.ndarray, out: np.ndarra
 
 @lowers("matmul")
 def _matmul(machine: Machine, node: Node, left: np.ndarray, right: np.ndarray, *extras: np.ndarray) -> np.ndarray:
+    if node.inputs[1].op == "argument" and node.setting.name == DENSE:
+        right = machine.packed.get(node.inputs[1].setting, right)
     multiply(node.setting, left, right, out := machine.new(node), **finish_of(node.setting, extras))
     return out
+
+
+@lowers("contract")
+def _contract(machine: Machine, node: Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The summed axes run in the order of the right operand's memory."""
+    axes = sorted(range(right.ndim - 1), key=lambda axis: -abs(right.strides[axis]))
+    return product(left.transpose(left.ndim - 1, *axes), right.transpose(*axes, right.ndim - 1), machine.new(node))
