@@ -24,11 +24,15 @@ def _spin(_task: Any, numbers: Any, steps: Any) -> None:
         store(numbers, index * size, total.value)
 
 
-if __name__ == "__main__":
+def measure(steps: int = _STEPS, repeats: int = 5) -> float:
     numbers, times = np.random.default_rng(0).random(_SUMS * lanes_of(np.float32), np.float32), []
-    run = _spin.bind(numbers, _STEPS)
-    for _ in range(5):
+    run = _spin.bind(numbers, steps)
+    for _ in range(repeats):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    print(f"{2 * numbers.size * _STEPS / min(times) / 1e9:.0f} GFLOP/s in float32, with {INSTRUCTIONS}")
+    return 2 * numbers.size * steps / min(times) / 1e9
+
+
+if __name__ == "__main__":
+    print(f"{measure():.0f} GFLOP/s in float32, with {INSTRUCTIONS}")

@@ -13,6 +13,7 @@ from distnet.compile.lowering import Machine
 from distnet.kernels.runtime.tape import host
 from distnet.kernels.runtime.threads import set_thread_count
 
+from . import peak
 from .contenders.distnet_models import build
 from .workloads import WORKLOADS
 
@@ -49,6 +50,7 @@ def main() -> None:
         host(lambda: times.append(time.perf_counter() - clock[0]))
         return results
 
+    peaks: list[float] = []
     dn.world()
     set_thread_count(1)
     x, y = workload.data()
@@ -61,6 +63,8 @@ def main() -> None:
             batch_size=workload.batch,
             max_steps=arguments.steps,
             progress=False,
+            validate_every=1,
+            callbacks=[lambda _: peaks.append(peak.measure(200_000, 1))],
         )
     by_title = defaultdict(list)
     for title, times in timed:
@@ -68,7 +72,8 @@ def main() -> None:
     for title, times in sorted(by_title.items(), key=lambda item: -sum(item[1]))[: arguments.lines]:
         print(f"{sum(times):8.0f} µs {len(times):3}x {title[:170]}")
     total = sum(map(sum, by_title.values()))
-    print(f"{total:8.0f} µs in {len(timed)} steps: {workload.flop * workload.batch / total / 1e3:.0f} GFLOP/s")
+    share = workload.flop * workload.batch / total / 1e3 / max(peaks)
+    print(f"{total:8.0f} µs in {len(timed)} steps: {share:.0%} of the peak, {max(peaks):.0f} GFLOP/s")
 
 
 if __name__ == "__main__":
