@@ -28,7 +28,7 @@ from .distributed import job as _job
 from .distributed.job import world
 from .formats.library import export_library
 from .formats.model_file import load, save
-from .formats.onnx_file import export_onnx
+from .formats.onnx.export import export_onnx
 from .layers.activations import GELU, Identity, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
 from .layers.attention import Attention, TransformerBlock
 from .layers.convolution import Conv1D, Conv2D, Conv3D, ConvTranspose1D, ConvTranspose2D, ConvTranspose3D

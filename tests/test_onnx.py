@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -70,12 +72,12 @@ def exported(model, shape, folder):
     return onnxruntime.InferenceSession(folder / "model.onnx")
 
 
-def assert_matches(model, session, *x):
+def assert_matches(model, session, *x, tolerance=1e-5):
     found = session.run(None, {declared.name: array for declared, array in zip(session.get_inputs(), x, strict=True)})
     expected = model(*x)
     for one, other in zip(found, expected if isinstance(expected, tuple) else [expected], strict=True):
-        assert one.shape == other.shape
-        np.testing.assert_allclose(one, other, rtol=1e-5, atol=1e-5)
+        assert (one.shape, one.dtype) == (other.shape, other.dtype)
+        np.testing.assert_allclose(one, other, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize(("model", "shape"), CASES, ids=[repr(model) for model, _ in CASES])
@@ -114,9 +116,25 @@ def test_an_input_that_is_both_an_id_and_a_number_stays_a_float(tmp_path):
     assert_matches(model, exported(model, (2,), tmp_path), np.array([[3, 1]], np.float32))
 
 
-def test_a_float64_model_is_written_in_float32(tmp_path):
-    model = scramble(dn.Sequential(dn.Conv1D(1, 2, 2), dn.GELU(), dn.BatchNorm(2)).astype(np.float64))
-    assert_matches(model, exported(model, (4, 1), tmp_path), np.arange(8, dtype=np.float32).reshape(2, 4, 1))
+@pytest.mark.parametrize(("model", "shape"), CASES, ids=[repr(model) for model, _ in CASES])
+def test_a_float64_model_keeps_its_digits(model, shape, tmp_path):
+    model, random = scramble(copy.deepcopy(model).astype(np.float64)), np.random.default_rng(1)
+    x = random.integers(0, 7, (3, *shape)) if "Embedding" in repr(model) else 3 * random.standard_normal((3, *shape))
+    assert_matches(model, exported(model, shape, tmp_path), x, tolerance=1e-13)
+
+
+def test_timestamps_reach_standardize_unrounded(tmp_path):
+    times, others = 1.7e9 + np.arange(20.0)[:, None], np.ones((20, 2), np.float32)
+    first, second = dn.Input(), dn.Input()
+    model = dn.Graph((first, second), dn.Add()(dn.Standardize.from_data(times)(first), dn.Dense(2, 1)(second)))
+    assert_matches(model, exported(model, [(1,), (2,)], tmp_path), times, others)
+
+
+def test_an_id_out_of_range_fails_as_in_distnet(tmp_path):
+    session = exported(dn.Embedding(4, 2), (), tmp_path)
+    for wrong in (-1, 4):
+        with pytest.raises(Exception, match="takes whole numbers from 0 to 3"):
+            session.run(None, {"input": np.array([1, wrong])})
 
 
 def test_data_far_from_zero(tmp_path):
@@ -124,7 +142,7 @@ def test_data_far_from_zero(tmp_path):
     batch_norm = dn.BatchNorm(16)
     batch_norm.buffers["running_mean"][...] = 5000.3
     for model in (dn.Standardize.from_data(x), dn.Standardize.from_data(x).astype(np.float64), batch_norm):
-        assert_matches(model, exported(model, (16,), tmp_path), x)
+        assert_matches(model, exported(model, (16,), tmp_path), x.astype(model.dtype))
 
 
 def test_shared_weights_are_written_once_under_their_name(tmp_path):
@@ -142,13 +160,9 @@ class Doubled(dn.Dense):
         return 2 * super().output(x)
 
 
-class Squashed(dn.ReLU):
-    function = staticmethod(dn.Tanh.function)
-
-
-@pytest.mark.parametrize("layer", [Gain(), Doubled(2, 2), Squashed()], ids=lambda layer: type(layer).__name__)
-def test_a_users_layer_is_refused_by_name(layer, tmp_path):
-    with pytest.raises(TypeError, match=f"layer 1.0, {type(layer).__name__}, is your own"):
+@pytest.mark.parametrize("layer", [Gain(), Doubled(2, 2)], ids=lambda layer: type(layer).__name__)
+def test_an_opaque_layer_is_refused_by_name(layer, tmp_path):
+    with pytest.raises(dn.TraceError, match=f"layer 1.0, {type(layer).__name__}.*write it as compute"):
         dn.export_onnx(dn.Sequential(dn.Dense(2, 2), dn.Residual(layer)), tmp_path / "model.onnx", (2,))
     assert not list(tmp_path.iterdir())
 
