@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...tensor import primitives as p
-from ...tensor.graph import BOOL, FLOAT32, FLOAT64, INT, Node, ordered
+from ...tensor.graph import BOOL, FLOAT32, FLOAT64, INT, Node, ordered, rewritten
 from ...tensor.windows import Window
 from .constants import Held
 from .fitting import Span
@@ -215,9 +215,20 @@ def has_operator(node: Node) -> bool:
     return node.setting[0] == "argsort" if node.op == "routine" else node.op in _OPERATORS
 
 
+def _left_to_broadcasting(node: Node, inputs: tuple[Node, ...]) -> Node:
+    """A bias needs no leading axes of size 1."""
+
+    def plain(x: Node) -> Node:
+        source = x.inputs[0] if x.op == "reshape" else x
+        return source if (1,) * (x.ndim - source.ndim) + source.shape == x.shape else x
+
+    is_enough = node.op == "map" and any(plain(x).ndim == node.ndim for x in inputs)
+    return node.with_inputs(tuple(map(plain, inputs)) if is_enough else inputs)
+
+
 def translated(writer: Writer, outputs: Sequence[Node], known: dict[Node, Any] | None = None) -> list[str]:
     """The outputs' names. `known` has those of a subgraph's arguments."""
-    names = dict(known or {})
+    names, outputs = dict(known or {}), rewritten(outputs, _left_to_broadcasting)
     for node in ordered(outputs):
         if node not in names:
             names[node] = _OPERATORS[node.op](writer, node, *(names[source] for source in node.inputs))
