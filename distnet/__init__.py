@@ -1,12 +1,12 @@
 """distnet: data-parallel neural network training on NumPy and MPI."""
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 from .core.context import Context, context
 from .core.errors import FormatError, LaunchError, MismatchError, NonFiniteError, RankError, ShapeError
 from .core.extras import import_extra as _import_extra
 from .core.function import ParametricFunction
-from .costs.check import check_gradients
 from .costs.cost import Cost
 from .costs.cross_entropy import BinaryCrossEntropy, CrossEntropy
 from .costs.loss import MAE, MSE, GaussianLikelihood, Huber, Loss
@@ -26,9 +26,7 @@ from .data.sharing import shared
 from .data.sources import Concatenated, Source
 from .distributed import job as _job
 from .distributed.job import world
-from .formats.library import export_library
 from .formats.model_file import load, save
-from .formats.onnx.export import export_onnx
 from .layers.activations import GELU, Identity, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
 from .layers.attention import Attention, TransformerBlock
 from .layers.convolution import Conv1D, Conv2D, Conv3D, ConvTranspose1D, ConvTranspose2D, ConvTranspose3D
@@ -66,13 +64,16 @@ from .training.callbacks import Callback, EarlyStopping, ReduceOnPlateau, SaveBe
 from .training.evaluation import evaluate, predict
 from .training.fit import fit, stochastic_gradient_descent
 from .training.history import History
-from .training.logs import JSONLines, TensorBoard
 from .training.state import State
 from .training.trainer import Trainer
 
 if TYPE_CHECKING:
+    from .costs.check import check_gradients
     from .estimators import DistnetClassifier as DistnetClassifier
     from .estimators import DistnetRegressor as DistnetRegressor
+    from .formats.library import export_library
+    from .formats.onnx.export import export_onnx
+    from .training.logs import JSONLines, TensorBoard
 
 __version__ = "0.1.0"
 
@@ -197,10 +198,26 @@ __all__ = [
     "world",
 ]
 
+# Most runs need none of these, and start sooner without them.
+_LOADED_ON_USE = {
+    "JSONLines": ".training.logs",
+    "TensorBoard": ".training.logs",
+    "check_gradients": ".costs.check",
+    "export_library": ".formats.library",
+    "export_onnx": ".formats.onnx.export",
+}
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_LOADED_ON_USE]
+
+
 if not TYPE_CHECKING:  # a checker that saw this would accept any name
 
     def __getattr__(name: str) -> Any:
         """The estimators subclass scikit-learn's, so they load on use, and stay out of `__all__`."""
+        if name in _LOADED_ON_USE:
+            return getattr(_import_module(_LOADED_ON_USE[name], __name__), name)
         if name in ("DistnetClassifier", "DistnetRegressor"):
             return getattr(_import_extra("distnet.estimators", "sklearn", name), name)
         raise AttributeError(f"module 'distnet' has no attribute {name!r}")
