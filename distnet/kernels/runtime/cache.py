@@ -52,6 +52,7 @@ def load(codes: Iterable[Code]) -> None:
     if not (wanted := [code for code in codes if not code.address]):
         return
     with _loading:
+        _engine()  # making it is what lets LLVM find the C library's functions, which the compiler checks for
         waiting = {code.symbol: code for code in wanted if code.symbol not in _addresses}
         if missing := [code for code in waiting.values() if not _link_from_disk(code)]:
             compiling.set()
