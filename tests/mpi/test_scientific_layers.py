@@ -7,7 +7,6 @@ from support.problems import arrays_of, assert_close, fit, network
 from support.scientific_layers import CASES, case, mask, noise, trainable
 
 import distnet as dn
-from distnet.core.arrays import members
 
 pytestmark = pytest.mark.mpi(min_size=2)
 WITH_DROPOUT = {"dropout by blocks": case(dn.TransformerBlock, 4, 2, 6, dropout=0.3, on=(noise(131, 4), mask(131)))}
@@ -21,8 +20,7 @@ def results(model, x, y, loss, comm):
 @pytest.mark.parametrize("name", CASES | WITH_DROPOUT)
 def test_layer(name):
     def trained(comm):
-        model, x, y = trainable((CASES | WITH_DROPOUT)[name], rows=4)
-        return results(model, x, y, (dn.MSE(),) * len(y) if len(members(y)) > 1 else dn.MSE(), comm)
+        return results(*trainable((CASES | WITH_DROPOUT)[name], rows=4), dn.MSE(), comm)
 
     assert_close(trained(None), trained(MPI.COMM_SELF))
 

@@ -105,7 +105,9 @@ def trainable(case, rows):
     x = x if isinstance(x, tuple) else (x,)
     inputs, channels = [dn.Input() for _ in x], x[0].shape[-1]
     before = dn.Dense(channels, channels).astype(np.float64).initialize(0)
-    model = dn.Graph(inputs, case.model()(before(inputs[0]), *inputs[1:]))
-    x = x if len(x) > 1 else x[0]
-    output = model.output(x)
-    return model, x, tuple(map(np.cos, output)) if isinstance(output, tuple) else np.cos(output)
+    layer = case.model()
+    output = layer(before(inputs[0]), *inputs[1:])
+    if getattr(layer, "return_state", False):
+        output = output[0] * output[1].mean((1, 2), keepdims=True)
+    model, x = dn.Graph(inputs, output), x if len(x) > 1 else x[0]
+    return model, x, np.cos(model.output(x))
