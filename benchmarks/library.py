@@ -101,7 +101,9 @@ def measure(workload: Workload, processor: str | None, rows: int, folder: Path) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    dense = [name for name, workload in WORKLOADS.items() if not workload.convolutions]
+    dense = [
+        name for name, workload in WORKLOADS.items() if isinstance(workload, Workload) and not workload.convolutions
+    ]
     parser.add_argument("workload", nargs="?", default="surrogate", choices=dense)
     parser.add_argument("--processor")
     parser.add_argument("--rows", type=int, default=20_000)

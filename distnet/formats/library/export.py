@@ -11,6 +11,7 @@ from ...core.arrays import Batch, like_batch, members
 from ...core.function import ParametricFunction
 from ...summary import sample_input
 from ..container import write_atomically
+from . import declarations, folding, graphs, linking, processors
 from .interface import checked_name
 
 _INPUT_TYPES = ("float32", "float64", "int32", "int64")
@@ -43,9 +44,6 @@ def export_library(
     `input_shape` is one sample's shape, or a list of shapes for several inputs. `gradient` adds a procedure for the
     gradient with respect to the inputs. By default the code runs on every processor of this machine's architecture.
     """
-    # Only now, so that training does not wait for these imports.
-    from . import declarations, folding, graphs, linking, processors
-
     instance("model", model, ParametricFunction, "dn.Sequential(...)")
     instance("gradient", gradient, bool, "True")
     path = Path(os.path.abspath(os.path.expanduser(folder)))

@@ -12,7 +12,7 @@ from ...tensor.graph import Node, Shape
 STATUSES = (
     "no error",
     "the number of rows is negative",
-    "this processor lacks the instructions that were compiled for",
+    "the library has no code for this processor",
 )
 NEGATIVE_ROWS, WRONG_PROCESSOR = 1, 2
 _LONGEST_NAME = 40  # Fortran allows 63 characters, and the names of procedures and constants add theirs

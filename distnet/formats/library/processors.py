@@ -39,13 +39,12 @@ def _bits(*places: int) -> int:
     return sum(1 << place for place in places)
 
 
-_AVX2, _FMA_AND_AVX = "+avx,+avx2,+fma,+bmi,+bmi2", _bits(12, 23, 28)
+_AVX2, _FMA_AND_AVX = "+avx,+avx2,+fma,+bmi,+bmi2", _bits(12, 23, 28)  # and POPCNT, which AVX implies
 _AVX512 = f"{_AVX2},+avx512f,+avx512dq,+avx512bw,+avx512vl"
+_BMI_AND_AVX2, _AVX512_BITS = _bits(3, 5, 8), _bits(16, 17, 30, 31)
 _VARIANTS = (  # the fastest first
-    Variant(
-        "avx512", "x86_64", "x86-64", _AVX512, (_FMA_AND_AVX, _bits(3, 5, 8, 16, 17, 30, 31), _bits(1, 2, 5, 6, 7))
-    ),
-    Variant("avx2", "x86_64", "x86-64", _AVX2, (_FMA_AND_AVX, _bits(3, 5, 8), _bits(1, 2))),
+    Variant("avx512", "x86_64", "x86-64", _AVX512, (_FMA_AND_AVX, _BMI_AND_AVX2 | _AVX512_BITS, 0b11100110)),
+    Variant("avx2", "x86_64", "x86-64", _AVX2, (_FMA_AND_AVX, _BMI_AND_AVX2, 0b110)),
     Variant("sse2", "x86_64", "x86-64", "+sse2"),
     Variant("aarch64", "aarch64", "generic", "+neon"),
 )
