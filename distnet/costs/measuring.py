@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.arrays import map_batch, shape_of
 from ..core.errors import ShapeError
 from ..core.tracing import ModelTrace
 from ..tensor import primitives as p
@@ -28,7 +29,17 @@ class Measurement:
     terms: dict[str, Node] = field(default_factory=dict)
     prediction: Any = None  # what metrics get: with a cross-entropy, probabilities
     ranking: Any = None  # the same, or logits, which never round to a tie
+    weighed_by: tuple[Node | None, Node | None] = None, None  # the targets' weights, and what the loss counts them as
     of_probabilities: bool = False  # whether the model itself gives them
+    outputs: Sequence[Measurement] = ()  # where the cost is a sum over several outputs, each with its own weight
+
+    @property
+    def shapes(self) -> Any:
+        return None if self.prediction is None else shape_of(self.prediction)
+
+
+def weight_nodes(weights: Any, trace: ModelTrace) -> Any:
+    return None if weights is None else map_batch(lambda each: node_of(each, trace.dtype), weights)
 
 
 def _mean_over_elements(values: Node) -> Node:
@@ -139,19 +150,20 @@ def measured(
         raise ShapeError(
             f"the loss {loss!r} must give a loss for each row, or one number, not shape {np.shape(values)}"
         )
-    weight = total_weight(rows, weights, None if counts is None else node_of(counts))
+    counts = None if counts is None else node_of(counts)
+    weight = total_weight(rows, weights, counts)
     total = summed(values, trace, weights, f"the value of {loss!r}")
-    return Measurement(total, weight, {}, prediction, ranking, of_probabilities)
+    return Measurement(total, weight, {}, prediction, ranking, (weights, counts), of_probabilities)
 
 
-def joined(parts: Sequence[Measurement], are_counted: Sequence[bool], weight: Node) -> Measurement:
-    """The sum of several outputs' costs. One with class weights has a weight of its own, which must be divided out."""
-    terms = {}
-    for number, (part, is_counted) in enumerate(zip(parts, are_counted, strict=True)):
-        share = p.apply("strong_multiply", part.loss, p.divide(weight, part.weight)) if is_counted else part.loss
-        terms[f"loss_{number}"] = share
+def joined(parts: Sequence[Measurement], weights: Node | None, trace: ModelTrace) -> Measurement:
+    """The sum of several outputs' costs. `weights` are those that all share, and any others are divided out."""
+    weight, terms = total_weight(trace.rows[0], weights), {}
+    for number, part in enumerate(parts):
+        factor = p.divide(weight, p.where(p.apply("equal", part.weight, 0), 1, part.weight))
+        terms[f"loss_{number}"] = part.loss if part.weighed_by == (weights, None) else p.multiply(part.loss, factor)
     predictions, rankings = (tuple(getattr(part, name) for part in parts) for name in ("prediction", "ranking"))
-    return Measurement(sum_of(terms.values()), weight, terms, predictions, rankings)
+    return Measurement(sum_of(terms.values()), weight, terms, predictions, rankings, outputs=parts)
 
 
 def sum_of(terms: Any) -> Node:

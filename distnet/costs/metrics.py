@@ -1,6 +1,7 @@
 """Figures of merit over exactly the rows given, however those are split into blocks and ranks."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -178,7 +179,31 @@ _BY_NAME = {kind.name: kind for kind in (Accuracy, ConfusionMatrix, MeanAbsolute
 AnyMetric = Metric | Callable[[np.ndarray, np.ndarray], Any]
 
 
-def named_metrics(metrics: Any, loss: Loss) -> dict[str, AnyMetric]:
+def named_metrics(metrics: Any, losses: Sequence[Loss], outputs: int | None) -> dict[str, AnyMetric]:
+    """For a tuple of `outputs`, each gets all the metrics or a list of its own, and their names end in its number."""
+    if outputs is None:
+        return _of_one_output(metrics, losses[0])
+    is_split = (
+        metrics and isinstance(metrics, list | tuple) and all(isinstance(x, list | tuple | Mapping) for x in metrics)
+    )
+    if is_split and len(metrics) != outputs:
+        raise ValueError(f"there are {outputs} arrays of targets, but {len(metrics)} lists of metrics")
+    pairs = zip(
+        metrics if is_split else [metrics] * outputs, losses if len(losses) > 1 else [*losses] * outputs, strict=False
+    )
+    return {
+        f"{name}_{number}": copy.copy(metric) if isinstance(metric, Metric) else metric
+        for number, pair in enumerate(pairs)
+        for name, metric in _of_one_output(*pair).items()
+    }
+
+
+def output_of(name: str, is_one_of_several: bool) -> int:
+    """The output that a name from `named_metrics` belongs to."""
+    return int(name.rpartition("_")[2]) if is_one_of_several else 0
+
+
+def _of_one_output(metrics: Any, loss: Loss) -> dict[str, AnyMetric]:
     """From names, `Metric`s and functions of all rows, in a list or by name. Classifiers always get accuracy."""
     named: dict[str, AnyMetric] = {"accuracy": Accuracy()} if isinstance(loss, Classification) else {}
     if not metrics:

@@ -1,21 +1,11 @@
 """A model together with the parameters of its losses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from ..core.holder import Holder
 from ..core.parametrized import Parametrized
-from .loss import Loss
-
-
-class _LossState(Parametrized):
-    """A loss's `parameters`, and the layers that it holds."""
-
-    def __init__(self, loss: Loss) -> None:
-        own = getattr(loss, "parameters", None)
-        self.loss, self.parameters = loss, own if isinstance(own, Mapping) else {}
-
-    def children(self) -> dict[str, Any]:
-        return Parametrized.children(self.loss)  # type: ignore[arg-type]
+from .loss import FunctionLoss, Loss
 
 
 class _Together(Parametrized):
@@ -28,24 +18,27 @@ class _Together(Parametrized):
         return self.parts
 
 
-def trainable(model: Parametrized, losses: Sequence[Any], earlier: Any) -> Parametrized:
-    """`earlier` is returned if it still serves, since an optimizer knows a model by its parts."""
-    parts = {"": model}
-    for number, loss in enumerate(losses):
-        has_state = isinstance(loss, Loss) and (getattr(loss, "parameters", None) or Parametrized.children(loss))  # type: ignore[arg-type]
-        if not has_state or not (state := _LossState(loss)).parameters:
-            continue
-        if loss.brings_gradient:
-            raise TypeError(
-                f"{type(loss).__name__} has parameters, but its gradient gives none for them; "
-                "write value alone, and distnet differentiates it"
-            )
-        name = "loss" if len(losses) == 1 else f"loss.{number}"
-        known = earlier.parts.get(name) if isinstance(earlier, _Together) else None
-        is_same = (
-            known and known.loss is loss and known.own_parameters is getattr(loss, "parameters", known.own_parameters)
+def _state_of(loss: Loss) -> Holder | None:
+    """A function, and a loss that brings its gradient, only consult the layers that they hold."""
+    if type(loss).__module__.startswith("distnet.") and not hasattr(loss.value, "parameters"):
+        return None
+    is_function = isinstance(loss, FunctionLoss)
+    state = Holder(loss.value if is_function else loss, with_layers=not (is_function or loss.brings_gradient))
+    if state.parameters and loss.brings_gradient:
+        raise TypeError(
+            f"{type(loss).__name__} has parameters, but its gradient gives none for them; "
+            "write value alone, and distnet differentiates it"
         )
-        parts[name] = known if known and is_same else state
+    return state if state.parameters else None
+
+
+def trainable(model: Parametrized, losses: Sequence[Loss], earlier: Any) -> Parametrized:
+    """`earlier` is returned if it still serves, since an optimizer knows a model by its parts."""
+    parts, known = {"": model}, earlier.parts if isinstance(earlier, _Together) else {}
+    for number, loss in enumerate(losses):
+        if state := _state_of(loss):
+            name = "loss" if len(losses) == 1 else f"loss.{number}"
+            parts[name] = known[name] if getattr(known.get(name), "held", None) is state.held else state
     if len(parts) == 1:
         return model
-    return earlier if isinstance(earlier, _Together) and earlier.parts == parts else _Together(parts)
+    return earlier if known == parts else _Together(parts)

@@ -8,14 +8,14 @@ import numpy as np
 
 from ..core.arrays import Batch, is_several, unmasked
 from ..core.errors import MismatchError
-from ..core.form import Form
+from ..core.form import Form, plain_targets
 from ..core.matching import known_names, matched
 from ..core.names import Names, as_table, names_of
-from ..core.weights import shape_with_rows, without_masks
+from ..core.weights import shape_with_rows
 from ..distributed.communicator import Communicator, on_every_rank
 from .sources import ArraySource, Repeated, Source, as_source, is_path, read_rows
 
-_FORM = ("first_row", "names", "input_count", "has_several", "has_targets", "has_weights", "axis_names")
+_FORM = ("first_row", "names", "form", "has_weights", "axis_names")
 
 
 @dataclass
@@ -27,49 +27,91 @@ class LocalShard:
     sample_weight: Any = None
 
 
+def _is_tuple_of_sources(data: Any) -> bool:
+    return isinstance(data, tuple) and (is_several(data) or any(map(is_path, data)))
+
+
+def _names(name: str, items: list[Any], is_tuple: bool) -> list[str]:
+    return [f"{name}[{index}]" for index in range(len(items))] if is_tuple else [name] * len(items)
+
+
 class Dataset:
     """`sources` holds each input, then the targets and the weights if there are any.
 
     Named data is put in the order that `model` was trained on. A mask becomes weights as its rows are read, so some
-    rows may come with weights where none were given: `unpack` tells.
+    rows may come with weights where none were given: `unpack` tells. With `masks_apart`, each of several arrays of
+    targets gets weights of its own, for all rows if any may be masked.
     """
 
-    def __init__(self, x: Any, y: Any = None, sample_weight: Any = None, label: str = "", model: Any = None) -> None:
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        label: str = "",
+        model: Any = None,
+        masks_apart: bool = False,
+        name: str = "x",
+    ) -> None:
         self.is_local = isinstance(x, LocalShard)
         if self.is_local:
             if y is not None or sample_weight is not None:
                 raise TypeError("a LocalShard holds its own targets and weights: pass dn.LocalShard(x, y) alone")
             x, y, sample_weight = x.x, x.y, x.sample_weight
-        self.has_several = is_several(x) or (isinstance(x, tuple) and any(map(is_path, x)))
-        inputs = [as_table(item) for item in (x if self.has_several else (x,))]
-        self.input_count, self.label, self._given = len(inputs), label, (inputs, y, sample_weight)
-        self.has_targets, self.has_weights = y is not None, sample_weight is not None
-        names = [f"x[{index}]" for index in range(len(inputs))] if self.has_several else ["x"]
-        self.names = [label + name for name in names + ["y"] * self.has_targets + ["sample_weight"] * self.has_weights]
+        has_several, has_several_targets = _is_tuple_of_sources(x), _is_tuple_of_sources(y)
+        inputs = [as_table(item) for item in (x if has_several else (x,))]
+        targets = [*y] if has_several_targets else [] if y is None else [y]
+        self.form = Form(len(inputs), has_several, len(targets), has_several_targets)
+        self.label, self._given, self.has_weights = label, (inputs, targets, sample_weight), sample_weight is not None
+        names = _names(name, inputs, has_several) + _names("y", targets, has_several_targets)
+        self.names = [label + each for each in names + ["sample_weight"] * self.has_weights]
         self.axis_names: Names = {"inputs": [{}] * len(inputs), "targets": {}}
-        if set(map(type, (*inputs, y, sample_weight))) <= {np.ndarray, NoneType}:  # `Trainer` comes here every step
+        self._allows_masks_apart, self._has_masks_apart = masks_apart and len(targets) > 1, False
+        if set(map(type, (*inputs, *targets, sample_weight))) <= {
+            np.ndarray,
+            NoneType,
+        }:  # `Trainer` comes here every step
             self._open()
         else:
             self._match({} if model is None else known_names(model, inputs))
         self.rows = self.local_rows
         self.shard_sizes, self.first_rows = [self.rows], list[Any]()
 
+    @property
+    def input_count(self) -> int:
+        return self.form.inputs
+
+    @property
+    def has_targets(self) -> bool:
+        return self.form.targets > 0
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """By name, what the sources were made from."""
+        inputs, targets, weights = self._given
+        return dict(zip(self.names, [*inputs, *targets, weights], strict=False))
+
     def _match(self, known: Names) -> None:
-        first = self._given[0][0]
-        if not (self.is_local and hasattr(first, "__len__") and not len(first)):
-            self._given = matched(*self._given, known, self.label)
-        self.axis_names = {"inputs": list(map(names_of, self._given[0])), "targets": names_of(self._given[1])}
+        """Of several arrays of targets, the first one's names are kept, and all are paired with the inputs."""
+        inputs, targets, weights = self._given
+        if not (self.is_local and hasattr(inputs[0], "__len__") and not len(inputs[0])):
+            inputs, first, weights = matched(inputs, targets[0] if targets else None, weights, known, self.label)
+            others = [matched(inputs, y, None, {"inputs": known.get("inputs", ())}, self.label)[1] for y in targets[1:]]
+            self._given = inputs, (targets := [first, *others][: len(targets)]), weights
+        self.axis_names = {"inputs": list(map(names_of, inputs)), "targets": names_of(targets[0]) if targets else {}}
         self._open()
 
     def _open(self) -> None:
-        inputs, y, weights = self._given
+        inputs, targets, weights = self._given
         self.sources = [as_source(item, name) for item, name in zip(inputs, self.names, strict=False)]
         self.local_rows = rows = len(self.sources[0])
         for source, name in zip(self.sources, self.names, strict=False):
             if isinstance(source, ArraySource) and isinstance(source.array, np.ma.MaskedArray):
                 source.array = unmasked(source.array, name)
-        if y is not None:
-            self.sources.append(as_source(y, self.names[self.input_count]).with_nan_masked())
+        for y in targets:
+            self.sources.append(source := as_source(y, self.names[len(self.sources)]).with_nan_masked())
+            if self._allows_masks_apart and (type(source) is not ArraySource or np.ma.isMaskedArray(source.array)):
+                self._has_masks_apart = True
         if weights is not None:
             self.sources.append(self._weights_source(as_source(weights, self.names[-1]).with_nan_masked()))
         for name, source in zip(self.names, self.sources, strict=True):
@@ -93,7 +135,7 @@ class Dataset:
 
     def follow(self, other: Dataset, is_transformed: bool) -> None:
         """Take the order of `other`'s names, unless a transform gives its rows another shape."""
-        pairs = zip(self.sources[: self.input_count + 1], other.sources, strict=False)
+        pairs = zip(self.sources[: self.input_count + self.form.targets], other.sources, strict=False)
         is_reshaped = is_transformed and any(sorted(ours.shape[1:]) != sorted(its.shape[1:]) for ours, its in pairs)
         if self.local_rows and self.has_axis_names and not is_reshaped:
             self._match(other.axis_names)
@@ -108,31 +150,33 @@ class Dataset:
 
     def plain(self, arrays: list[np.ndarray], numbers: Any) -> list[np.ndarray]:
         """The rows with these `numbers`, as read from each source, with masks turned into weights."""
-        if set(map(type, arrays)) <= {np.ndarray, np.memmap}:
+        if set(map(type, arrays)) <= {np.ndarray, np.memmap} and not (self._has_masks_apart and arrays):
             return arrays
         inputs = [unmasked(arrays[index], self.names[index], numbers) for index in range(self.input_count)]
-        if not self.has_targets:
-            return inputs
-        y, weights = without_masks(*self.unpack(arrays)[1:])
-        return [*inputs, y] if weights is None else [*inputs, y, weights]
+        targets = arrays[self.input_count :][: self.form.targets]
+        return [*inputs, *plain_targets(targets, self.unpack(arrays)[2], self._has_masks_apart)]
 
     def for_steps(self, arrays: list[np.ndarray], numbers: Any) -> list[np.ndarray]:
-        """As `plain`, but a row with masked inputs gets a weight of NaN, so that all ranks refuse its step together."""
+        """As `plain`, but a row with masked inputs is spoiled by NaN, so that all ranks refuse its step together."""
         inputs, rest = arrays[: self.input_count], arrays[self.input_count :]
         gaps = [np.ma.getmaskarray(each).reshape(len(each), -1).any(1) for each in inputs if np.ma.is_masked(each)]
-        if not (gaps and self.has_targets):
+        if not gaps:
             return self.plain(arrays, numbers)
-        filled = self.plain([*(np.ma.filled(each, 0) for each in inputs), *rest], numbers)
-        weights, spoiled = self.unpack(filled)[2], np.where(np.any(gaps, 0), np.nan, 1)
-        return [*filled[: self.input_count + 1], spoiled if weights is None else (weights.T * spoiled).T]
+        if not self.has_targets:
+            return self.plain(
+                [*(x.filled(np.nan) if np.ma.is_masked(x) and x.dtype.kind == "f" else x for x in inputs), *rest],
+                numbers,
+            )
+        filled, end = (
+            self.plain([*(np.ma.filled(each, 0) for each in inputs), *rest], numbers),
+            len(inputs) + self.form.targets,
+        )
+        spoiled = np.where(np.any(gaps, 0), np.nan, 1)
+        return [*filled[:end], *([(weights.T * spoiled).T for weights in filled[end:]] or [spoiled])]
 
     def unpack(self, arrays: Any) -> tuple[Batch, Any, Any]:
         """`(x, y, sample_weight)` from the arrays of some rows."""
         return self.form.unpack(arrays)
-
-    @property
-    def form(self) -> Form:
-        return Form(self.input_count, self.has_several, int(self.has_targets))
 
     def in_memory(self) -> list[np.ndarray | None]:
         """For each source, its array if that can be checked whole at little cost. It may be masked."""
@@ -146,11 +190,15 @@ class Dataset:
         if not self.is_local:
             return
         own = self.axis_names if self.local_rows and self.has_axis_names else None
-        sizes, forms, firsts, names = self._gather_forms(communicator, own)
+        sizes, forms, firsts, names, are_apart = self._gather_forms(communicator, own)
+        if any(are_apart) and not all(are_apart):  # every rank's step must then divide by each output's own weight
+            self._has_masks_apart = True
+            self.first_row = self.read(range(1)) if self.local_rows else []
+            firsts = communicator.all_gather(self.first_row)
         named = list(filter(None, names))
         if any(each != named[0] for each in named):
             communicator.together(lambda: self._match(named[0]) if own else None)
-            sizes, forms, firsts, _ = self._gather_forms(communicator, None)
+            sizes, forms, firsts, *_ = self._gather_forms(communicator, None)
         self.axis_names = named[0] if named else self.axis_names
         self.shard_sizes, self.rows, self.first_rows = list(sizes), sum(sizes), [each for each in firsts if each]
         filled = [rank for rank, rows in enumerate(sizes) if rows]
@@ -165,13 +213,13 @@ class Dataset:
 
     def _gather_forms(self, communicator: Communicator, names: Names | None) -> Any:
         form = {name: source.shape[1:] for name, source in zip(self.names, self.sources, strict=True)}
-        return zip(*communicator.all_gather((self.local_rows, form, self.first_row, names)), strict=True)
+        return zip(
+            *communicator.all_gather((self.local_rows, form, self.first_row, names, self._has_masks_apart)), strict=True
+        )
 
-    def require_rows(self, with_targets: bool) -> None:
+    def require_rows(self) -> None:
         if self.rows == 0:
             raise ValueError(f"{self.names[0]} is empty; at least one row is needed")
-        if with_targets and not self.has_targets:
-            raise TypeError(f"the targets, {self.label}y, are missing")
 
     def chunk_edges(self) -> np.ndarray | None:
         """Those of the chunked source with the largest rows, which is the dearest to read out of order."""

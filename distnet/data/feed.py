@@ -1,28 +1,19 @@
 """This rank's rows for each step of an epoch."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .dataset import Dataset
 from .order import Order
+from .parts import Part
 from .prefetch import ChunkReader, PageAdvisor
 from .sources import ArraySource, Repeated, read_rows
 
 _BLOCK_BYTES, _MOST_BLOCK_ROWS, _MOST_BLOCK_STEPS = 1 << 23, 1 << 15, 256
-
-
-class Part(NamedTuple):
-    """This rank's share of a batch, or of a micro-batch, of `rows` rows."""
-
-    rows: int
-    first_row: int  # its place in the global batch
-    numbers: Any  # of its rows in the data; with none, `arrays` hold one row to stand in
-    arrays: Sequence[np.ndarray]  # for `Dataset.unpack`: the rows, or the whole tables to gather them from
-    is_table: bool = False
 
 
 def cut_batches(
@@ -108,7 +99,7 @@ class Feed:
         ends = counts.cumsum()
         numbers = self._order.rows_at(np.repeat(firsts - ends + counts, counts) + np.arange(ends[-1]), epoch)
         plan = np.stack(
-            [starts == batch_starts, stops - starts, starts - batch_starts + before, ends - counts, ends], 1
+            [starts - batch_starts, stops - starts, starts - batch_starts + before, ends - counts, ends], 1
         ).tolist()
         assemble = functools.partial(self._assemble, plan, numbers, begins_epoch=start == 0)
         if is_on_disk := self._advisor.is_needed():
@@ -124,15 +115,15 @@ class Feed:
         arrays = [read(numbers) for read in self._readers] if self._tables is None and len(numbers) else []
         arrays = self._dataset.for_steps(arrays, numbers)
         batches: list[list[Part]] = []
-        for starts_batch, rows, first_row, start, stop in plan:
-            if starts_batch:
+        for place, rows, first_row, start, stop in plan:
+            if place == 0:
                 batches.append([])
             if start == stop:
-                part = Part(rows, 0, (), self._dataset.first_row)
+                part = Part(rows, place, (), self._dataset.first_row, start=place)
             elif self._tables:
-                part = Part(rows, first_row, numbers[start:stop], self._tables, True)
+                part = Part(rows, first_row, numbers[start:stop], self._tables, True, place)
             else:
-                part = Part(rows, first_row, numbers[start:stop], [array[start:stop] for array in arrays])
+                part = Part(rows, first_row, numbers[start:stop], [array[start:stop] for array in arrays], start=place)
             batches[-1].append(part)
         return batches
 

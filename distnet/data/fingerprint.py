@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import MismatchError
-from ..core.function import ParametricFunction
+from ..core.parametrized import Parametrized
 from ..distributed.communicator import Communicator
 from .dataset import Dataset
 from .digest import Digest, combined, differing_columns, digest, digest_in_any_order, digest_rows
@@ -61,7 +61,7 @@ def array_contents(array: np.ndarray) -> dict[str, Any]:
     return {"shape": list(array.shape), "whole": digest(array)}
 
 
-def model_contents(model: ParametricFunction) -> dict[str, Any]:
+def model_contents(model: Parametrized) -> dict[str, Any]:
     arrays = (*model.parameters.items(), *model.buffers.items())
     return {f"values of the model's {name!r}": array_contents(array) for name, array in arrays}
 
@@ -98,7 +98,7 @@ def sampled_rows(source: Source, name: str) -> np.ndarray:
 
 def glance(dataset: Dataset) -> int:
     """A number that tells one set of inputs and targets from the next, at no cost: it reads no file."""
-    number, count = 0, dataset.input_count + dataset.has_targets
+    number, count = 0, dataset.input_count + dataset.form.targets
     for source, name, first in zip(dataset.sources[:count], dataset.names, dataset.first_row, strict=False):
         rows = sampled_rows(source, name) if len(source) and _is_read_whole(source) else first
         number = zlib.crc32(rows.tobytes(), number)

@@ -15,8 +15,19 @@ _USUAL_LANES, _CHUNKS_IN_A_LANE = 32, 16
 
 
 class Order:
-    def __init__(self, dataset: Dataset, batch_size: int, seed: int, shuffle: bool, rank: int, size: int) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        seed: int,
+        shuffle: bool,
+        rank: int,
+        size: int,
+        stream: tuple[str, ...] = (),
+    ) -> None:
+        """`stream` tells this order from those of a run's other data sets."""
         self._dataset, self._seed, self._shuffle, self._rank, self._size = dataset, seed, shuffle, rank, size
+        self.stream = stream
         self.batch_size = min(batch_size, dataset.rows)
         self._edges = dataset.chunk_edges()
         if self._edges is not None:
@@ -55,7 +66,7 @@ class Order:
     def rows_at(self, places: np.ndarray, epoch: int) -> np.ndarray:
         if not self._shuffle or not len(places):
             return places
-        key = derive_key("order", self._seed, epoch, self._rank if self._dataset.is_local else 0)
+        key = derive_key("order", self._seed, epoch, self._rank if self._dataset.is_local else 0, *self.stream)
         if self._edges is None:
             return permuted(places, self._dataset.local_rows, key)
         return self._rows_by_chunk(places, self._edges, key)

@@ -1,11 +1,12 @@
 """Whether all ranks gave `Trainer.step` the same batch, told by a checksum that travels with the gradient."""
 
+from itertools import chain
 from zlib import crc32
 
 import numpy as np
 
-from ..data.dataset import Dataset
-from ..data.fingerprint import fingerprint, require_agreement
+from ..data.fingerprint import require_agreement
+from ..data.sets import DataSets
 from ..data.sources import ArraySource
 from ..distributed.communicator import Communicator
 from ..distributed.strategies.strategy import STATUS_SIZE
@@ -21,10 +22,11 @@ class BatchCheck:
         self._communicator, self._row_bytes = communicator, _BYTES_A_PRODUCT * weight_count / communicator.size
         self._factor = communicator.size - 1 if communicator.rank == 0 else -1  # so that equal checksums cancel
 
-    def look_at(self, dataset: Dataset, step: int, is_thorough: bool) -> None:
+    def look_at(self, data: DataSets, step: int, is_thorough: bool) -> None:
         """If `is_thorough`, at every value in memory and at their order."""
-        self._dataset, checksum = dataset, dataset.rows
-        for source, first_row in zip(dataset.sources, dataset.first_row, strict=False):
+        self._data, checksum = data, sum([dataset.rows for dataset in data.sets])
+        shared = (zip(each.sources, each.first_row, strict=False) for each in data.sets if not each.is_local)
+        for source, first_row in chain(*shared):
             array = source.array if isinstance(source, ArraySource) else first_row
             if array.nbytes <= _FEW_BYTES or is_thorough:
                 checksum = crc32(array.tobytes(), checksum)
@@ -44,4 +46,4 @@ class BatchCheck:
     def verify(self, totals: list[float]) -> None:
         """Checksums may differ through rounding alone, which the full comparison allows."""
         if totals[_SLOT]:
-            require_agreement(self._communicator, self._communicator.together(lambda: fingerprint(self._dataset)))
+            require_agreement(self._communicator, self._communicator.together(self._data.fingerprint))

@@ -147,12 +147,12 @@ class EarlyStopping(_Monitor):
     def on_validation(self, state: State) -> bool:
         since = self._observe(state)["since"]
         if since == 0 and self.restore_best_weights:
-            state.snapshots[self._key] = {name: array.copy() for name, array in arrays_of(state.model).items()}
+            state.snapshots[self._key] = {name: array.copy() for name, array in arrays_of(state.trainable).items()}
         return since >= max(1, self.patience)
 
     def on_end(self, state: State) -> None:
         if self.restore_best_weights and self._key in state.snapshots:
-            set_arrays(state.model, state.snapshots[self._key])
+            set_arrays(state.trainable, state.snapshots[self._key])
 
     def on_error(self, state: State) -> None:
         EarlyStopping.on_end(self, state)  # a subclass's own is for runs that finish

@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from time import perf_counter
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..distributed.communicator import Communicator
 from ..distributed.strategies.strategy import SAVE, STOP
 from ..formats.container import Tensors
 from ..formats.folder import CheckpointFolder
-from ..formats.model_file import RUN_PREFIX, model_content, model_tensors, set_arrays, set_input_names
+from ..formats.model_file import RUN_PREFIX, arrays_of, model_content, model_tensors, set_arrays, set_input_names
 from . import packed_history
 from .changes import Record, apply_version_1_changes
 from .interrupts import Interrupts
@@ -44,7 +44,7 @@ class Checkpoints:
         self.path, self.interrupts, self._plan, self.changes = self._folder.path, interrupts, plan, changes
         self._same_run = SameRun(plan, self.path, communicator)
         self._saved: tuple[int, int] | None = None  # the step and the last validated step in the newest file
-        weight_bytes = sum(array.nbytes for array in plan.cost.estimator.parameters.values())
+        weight_bytes = sum(array.nbytes for array in plan.cost.trainable.parameters.values())
         self._schedule_next_save(weight_bytes * (1 + len(plan.optimizer.state_names)) / _GUESSED_BYTES_A_SECOND)
 
     def _schedule_next_save(self, save_seconds: float) -> None:
@@ -70,14 +70,23 @@ class Checkpoints:
         replica.synchronize()
         replica.store()
         optimizer_state = replica.shares.whole_state()
-        self._communicator.on_first_rank(lambda: self._write(replica, state, tally, optimizer_state))
+        terms = self._communicator.all_gather(tally.epoch_terms) if tally.epoch_terms else []
+        self._communicator.on_first_rank(
+            lambda: self._write(state, replace(tally, epoch_terms={}), terms, optimizer_state)
+        )
         self._saved = state.step, tally.reviewed_step
         self._schedule_next_save(perf_counter() - start)
 
-    def _write(self, replica: Replica, state: State, tally: Tally, optimizer_state: Any) -> None:
-        model_description, tensors = model_content(state.model)
+    def _write(self, state: State, tally: Tally, terms: list[dict[str, float]], optimizer_state: Any) -> None:
+        model_description, tensors = model_content(self._plan.cost.parametrized)
+        of_loss = {name: array for name, array in arrays_of(state.trainable).items() if name not in tensors}
         changes, changed_arrays = self.changes.saved()
-        groups = {"optimizer": optimizer_state, "snapshots": state.snapshots, "changes": {"arrays": changed_arrays}}
+        groups = {
+            "optimizer": optimizer_state,
+            "snapshots": state.snapshots,
+            "changes": {"arrays": changed_arrays},
+            "loss": {"arrays": of_loss},
+        }
         index = [(group, outer, inner) for group, table in groups.items() for outer in table for inner in table[outer]]
         tensors |= {
             f"{RUN_PREFIX}{group}/{outer}/{inner}": groups[group][outer][inner] for group, outer, inner in index
@@ -85,6 +94,7 @@ class Checkpoints:
         optimizer = state.optimizer
         run = {
             "tally": asdict(tally),
+            "terms": terms,
             "arrays": index,
             "changes": changes,
             "memory": state.memory,
@@ -123,7 +133,7 @@ class Checkpoints:
 
     def _apply(self, state: State, description: dict[str, Any], tensors: Tensors) -> Tally:
         optimizer = state.optimizer
-        groups: dict[str, dict[str, Tensors]] = {"optimizer": {}, "snapshots": {}, "changes": {}}
+        groups: dict[str, dict[str, Tensors]] = {"optimizer": {}, "snapshots": {}, "changes": {}, "loss": {}}
         with self._reading():
             run = from_json(description["run"])
             for group, outer, inner in run["arrays"]:
@@ -131,16 +141,18 @@ class Checkpoints:
             step, epoch, position = (run["optimizer"][name] for name in ("step", "epoch", "position"))
             if position and position["order"][:4] == self._plan.order[:4]:
                 position["order"] = self._plan.order  # the data was compared, and may differ in its rounding
+            weights = model_tensors(tensors) | groups["loss"].get("arrays", {})
             for name, arrays in groups["optimizer"].items():
-                if any(array.shape != tensors[name].shape for array in arrays.values()):
+                if any(array.shape != weights[name].shape for array in arrays.values()):
                     raise ValueError(f"the optimizer's state does not have the shape of {name!r}")
             tally = Tally(**run["tally"])
+            tally.epoch_terms = self._own_terms(run.get("terms", []))
             seen = packed_history.unpack(run["history"], tensors), run["memory"], run["metrics"], run["epoch"]
 
         apply_version_1_changes(self._plan.cost, optimizer, tally.changes)
         self.changes.restore(run.get("changes"), groups["changes"].get("arrays", {}))  # a new layer may be among them
-        set_arrays(state.model, model_tensors(tensors))
-        set_input_names(state.model, description)
+        set_arrays(state.trainable, weights)
+        set_input_names(self._plan.cost.parametrized, description)
         optimizer.step, optimizer.epoch, optimizer.position = step, epoch, position
         optimizer.state.clear()
         optimizer.state.update(groups["optimizer"])
@@ -148,6 +160,11 @@ class Checkpoints:
         state.snapshots, state.resumed = groups["snapshots"] if self._communicator.rank == 0 else {}, True
         self._saved = optimizer.step, tally.reviewed_step
         return tally
+
+    def _own_terms(self, by_rank: list[dict[str, float]]) -> dict[str, float]:
+        """The sums of the ranks that saved are dealt to those that resume."""
+        own = by_rank[self._communicator.rank :: self._communicator.size]
+        return {name: float(sum(terms[name] for terms in own)) for terms in by_rank[:1] for name in terms}
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -160,7 +177,7 @@ class Checkpoints:
 
     def _check_counts(self, step: int, epoch: int, position: Any) -> None:
         place = position["rows"] if position else 0
-        limits = (step, 1 << 62), (epoch, 1 << 62), (place, self._plan.dataset.rows)
+        limits = (step, 1 << 62), (epoch, 1 << 62), (place, self._plan.epoch_rows)
         if not all(0 <= operator.index(count) < limit for count, limit in limits) or (
             position and "order" not in position
         ):

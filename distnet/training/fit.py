@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from time import perf_counter
@@ -9,8 +10,6 @@ from typing import Any
 
 from ..core.arguments import flag, instance, real_number
 from ..costs.cost import Cost
-from ..costs.metrics import named_metrics
-from ..data.dataset import Dataset
 from ..data.transform import Transform
 from ..distributed.job import resolve
 from ..optimizers.optimizer import Optimizer
@@ -18,11 +17,12 @@ from ..optimizers.rules import SGD
 from .callbacks import hook_functions
 from .changes import Record
 from .checkpoints import Checkpoints
+from .checks import data_for
 from .history import History
 from .identity import forget_loading
 from .interrupts import Interrupts
 from .loop import Loop
-from .plan import Plan, validation_set
+from .plan import Plan, validation_sets
 from .replica import StepSettings
 from .state import State, Tally
 from .trainer import take_over
@@ -36,7 +36,7 @@ def fit(
     y: Any = None,
     *,
     optimizer: Optimizer,
-    batch_size: int,
+    batch_size: int | dict[str, int],
     epochs: int | None = None,
     seed: int = 0,
     shuffle: bool = True,
@@ -49,7 +49,7 @@ def fit(
     precision: str | None = None,
     metrics: Any = (),
     sample_weight: Any = None,
-    transform: Transform | None = None,
+    transform: Transform | dict[str, Transform] | None = None,
     micro_batch_size: int | None = None,
     checkpoint_every: float | None = None,
     time_limit: float | None = None,
@@ -76,9 +76,9 @@ def fit(
                 settings=StepSettings(seed, micro_batch_size, precision, strategy, compression, sync_every).checked(
                     cost
                 ),
-                dataset=Dataset(x, y, sample_weight, model=cost.estimator),
-                validation=validation_set(validation_data, cost.estimator),
-                metrics=named_metrics(metrics, cost.loss),
+                data=(data := data_for(cost, x, y, sample_weight)),
+                validation=validation_sets(validation_data, cost, data),
+                metrics=metrics,
                 batch_size=batch_size,
                 epochs=epochs,
                 max_steps=max_steps,
@@ -100,15 +100,17 @@ def fit(
             communicator.on_first_rank(lambda: _require_writable(os.path.abspath(os.path.expanduser(timeline))))
         take_over(optimizer, cost, communicator)
 
-        state = State(cost.estimator, optimizer, optimizer.epoch, figures=plan.figures)
+        state = State(
+            cost.estimator, optimizer, optimizer.epoch, figures=plan.figures, terms=plan.terms, _cost=weakref.ref(cost)
+        )
         tally, checkpoints = Tally(optimizer.step, optimizer.epoch), None
         if checkpoint is not None:
             changes = Record(plan, state, hooks)
             checkpoints = Checkpoints(checkpoint, checkpoint_every, interrupts, plan, changes, communicator)
             stack.callback(checkpoints.close)
             tally = checkpoints.restore(state) or tally
-        forget_loading(cost.estimator)
-        stack.callback(forget_loading, cost.estimator)  # a callback may load weights too
+        forget_loading(cost.parametrized)
+        stack.callback(forget_loading, cost.parametrized)  # a callback may load weights too
 
         with Loop(plan, communicator, state, tally, hooks, checkpoints, progress, timeline) as loop:
             loop.run()

@@ -75,7 +75,7 @@ class Hooks:
         self._process = os.getpid()
 
     def _find_weights(self) -> set[int]:
-        return set(map(id, arrays_of(self._state.model).values()))
+        return set(map(id, arrays_of(self._plan.cost.trainable).values()))
 
     def run(self, hook: str) -> Outcome:
         """What a callback changed before it raised also reaches every rank."""
@@ -130,11 +130,13 @@ class Hooks:
         changed_weights = len(others) < len(places) or (is_alone and not is_light)
         changed_more = any(not (place.holder is optimizer and place.key in _RATE) for place in others)
         if self._state_watch and self._state_watch.end():
-            optimizer.renew_state(self._state.model)
+            optimizer.renew_state(self._plan.cost.trainable)
             places.append(Place(optimizer, ATTRIBUTE, "state"))
             changed_more = True
         changed_more |= was_split and self._state_watch is not None
-        parcel = self._encode(places, watch.reach, arrays_of(self._state.model).values() if changed_more else ())
+        parcel = self._encode(
+            places, watch.reach, arrays_of(self._plan.cost.trainable).values() if changed_more else ()
+        )
         if self._record:
             self._record.note(others, watch.reach)
         return _Report(

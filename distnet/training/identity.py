@@ -2,21 +2,23 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..core.behaviour import behaviour
-from ..core.function import ParametricFunction
 from ..core.layer import Layer
+from ..core.parametrized import Parametrized
 from ..core.settings import is_registered
 from ..core.tree import walk
 from ..costs.cost import Cost
-from ..costs.loss import Loss
+from ..costs.loss import FunctionLoss, Loss
 from ..costs.regularizers import Regularizer
 from ..data.fingerprint import array_contents
 from ..formats.container import Tensors
+from ..formats.model_file import arrays_of
 from ..optimizers import schedules
 from ..optimizers.optimizer import Optimizer
 
@@ -31,23 +33,21 @@ def _digested(found: dict[str, Any]) -> dict[str, Any]:
 def _untrained(found: dict[str, Any], cost: Cost) -> dict[str, Any]:
     """Code may read a parameter or a buffer through an attribute of its own."""
     arrays = [key for key, value in found.items() if isinstance(value, np.ndarray)]
-    owners = (cost.estimator, getattr(cost, "loss", None)) if arrays else ()
-    stores = [getattr(owner, name, None) for owner in owners for name in ("parameters", "buffers")]
-    trained = [array for store in stores if isinstance(store, Mapping) for array in store.values()]
+    trained = [*arrays_of(cost.trainable).values()] if arrays else []
     left_out = {key for key in arrays if any(np.may_share_memory(found[key], array) for array in trained)}
     return {key: value for key, value in found.items() if key not in left_out}
 
 
-def _functions(cost: Cost, optimizer: Optimizer, transform: Any) -> dict[str, Any]:
+def _functions(cost: Cost, optimizer: Optimizer, transform: Any, with_cost: bool = True) -> dict[str, Any]:
     items = {"the transform": transform, "the schedule": optimizer._schedule, "the optimizer": optimizer}
-    items |= {"the cost": cost, "the loss": getattr(cost, "loss", None)}
+    items |= {"the cost": cost, "the loss": cost.loss} if with_cost else {}
     items |= {f"regularizer {index}": each for index, each in enumerate(cost.all_regularizers)}
     return _untrained(
         {key: value for name, item in items.items() for key, value in behaviour(name, item).items()}, cost
     )
 
 
-def _statistics(model: ParametricFunction) -> dict[str, np.ndarray]:
+def _statistics(model: Parametrized) -> dict[str, np.ndarray]:
     """A mean counts on the scale of its column, since that of centred data is nothing but rounding."""
     kind = Layer.by_name["Standardize"]
     layers = ((prefix, layer.own_buffers) for prefix, layer in walk(model) if isinstance(layer, kind))
@@ -58,12 +58,31 @@ def _statistics(model: ParametricFunction) -> dict[str, np.ndarray]:
 
 
 def shared_by_ranks(cost: Cost, optimizer: Optimizer, transform: Any = None) -> dict[str, Any]:
-    """Weights are taken from rank 0, and a function may well read its rank's number or a flag. The rest must agree."""
-    read = _functions(cost, optimizer, transform).items()
-    return _digested(_statistics(cost.estimator) | {k: v for k, v in read if isinstance(v, float | np.ndarray)})
+    """Weights and what traced code reads are rank 0's, and other code may read its rank. The rest must agree."""
+    found = _functions(cost, optimizer, transform, with_cost=any(loss.brings_gradient for loss in cost.losses))
+    read = {key: value for key, value in found.items() if isinstance(value, float | np.ndarray)}
+    return _digested(_statistics(cost.parametrized) | read)
 
 
-def _is_unseeded(layer: ParametricFunction, name: str) -> bool:
+def settings_of_ranks(cost: Cost) -> dict[str, Any]:
+    """A traced loss of the user's counts by its name, since rank 0's values are used."""
+    settings = cost.settings()
+    for loss in cost.losses:
+        kinds = [kind for kind in type(loss).__mro__ if kind.__module__.startswith("distnet.")]
+        if not loss.brings_gradient and kinds[0] in (Loss, FunctionLoss):
+            settings["loss"] = settings["loss"].replace(repr(loss), repr(loss).partition("(")[0])
+    return settings
+
+
+def _read_from_outside(cost: Cost) -> dict[str, Any]:
+    """The floats and arrays that layers read from variables, and those that an objective reads from the model."""
+    items: dict[str, Any] = {} if cost.needs_targets else {"the objective": partial(cost.loss, cost.estimator)}
+    items |= {type(layer).__name__: getattr(type(layer), "compute", None) for _, layer in walk(cost.parametrized)}
+    found = (pair for name, item in items.items() for pair in behaviour(name, item).items())
+    return {key: value for key, value in found if isinstance(value, float | np.ndarray)}
+
+
+def _is_unseeded(layer: Parametrized, name: str) -> bool:
     """Whether a built-in layer's array is what it drew by itself, which depends on the layers built before it."""
     if not is_registered(layer) or name not in layer.own_parameters:
         return False
@@ -73,7 +92,7 @@ def _is_unseeded(layer: ParametricFunction, name: str) -> bool:
     return np.array_equal(drawn.astype(np.float32), array.astype(np.float32)) and drawn.min() < drawn.max()
 
 
-def _given_arrays(model: ParametricFunction) -> Iterator[tuple[str, ParametricFunction, str, np.ndarray]]:
+def _given_arrays(model: Parametrized) -> Iterator[tuple[str, Parametrized, str, np.ndarray]]:
     """Those that are frozen or were loaded from a file. Others may be drawn anew each time that the script starts."""
     frozen = model.frozen
     for prefix, layer in walk(model):
@@ -89,8 +108,7 @@ def _start_key(name: str) -> str:
 
 def details(cost: Cost, optimizer: Optimizer, transform: Any) -> dict[str, Any]:
     """Each of these is compared only if a checkpoint has it too."""
-    model = cost.estimator
-    found: dict[str, Any] = {}
+    model, found = cost.parametrized, _read_from_outside(cost)
     for prefix, layer in walk(model):
         found |= behaviour(f"layer {prefix[:-1]}" if prefix else "the model", layer, is_layer=True)
     found = _untrained(found, cost) | _functions(cost, optimizer, transform) | _statistics(model)
@@ -102,7 +120,7 @@ def details(cost: Cost, optimizer: Optimizer, transform: Any) -> dict[str, Any]:
     return _digested(found)
 
 
-def comparable_details(now: dict[str, Any], model: ParametricFunction, saved: Tensors) -> dict[str, Any]:
+def comparable_details(now: dict[str, Any], model: Parametrized, saved: Tensors) -> dict[str, Any]:
     """A model may come without a seed, or with the checkpoint's own weights, as after `dn.load`."""
     left_out = {
         _start_key(name) for name, *_, array in _given_arrays(model) if np.array_equal(array, saved.get(name, ()))
@@ -110,7 +128,7 @@ def comparable_details(now: dict[str, Any], model: ParametricFunction, saved: Te
     return {key: value for key, value in now.items() if key not in left_out and (key != SEEDS or value is not None)}
 
 
-def forget_loading(model: ParametricFunction) -> None:
+def forget_loading(model: Parametrized) -> None:
     """Once training has begun, the weights are no longer those of a file."""
     for _, layer in walk(model):
         vars(layer).pop("_is_loaded", None)

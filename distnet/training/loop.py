@@ -7,8 +7,9 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from ..data.feed import Feed, Part
+from ..data.feeds import Feeds
 from ..data.order import Order
+from ..data.parts import Turns
 from ..data.transform import transformed
 from ..distributed.communicator import Communicator, is_on_every_rank, on_every_rank
 from ..distributed.strategies.strategy import LOSS, SAVE, STOP, WEIGHT
@@ -34,9 +35,9 @@ class Loop:
         self._start()
         while not self._is_finished():
             self._state.epoch = optimizer.epoch + 1
-            for parts in self._feed.batches(optimizer.epoch, self._place):
+            for turns in self._feed.batches(optimizer.epoch, self._place):
                 self._ctrl_c.is_in_step = True
-                totals = self._step(parts)
+                totals = self._step(turns)
                 self._ctrl_c.is_in_step = False
                 tally.owes_review = self._place == 0 or (every is not None and optimizer.step % every == 0)
                 if totals[STOP]:
@@ -70,12 +71,18 @@ class Loop:
         self._optimizer, self._checkpoints, self._timeline = plan.optimizer, checkpoints, timeline
         self._last_step = math.inf if plan.max_steps is None else tally.first_step + plan.max_steps
         self._last_epoch = math.inf if plan.epochs is None else tally.first_epoch + plan.epochs
+        self._epoch_rows, self._batch_size = plan.epoch_rows, plan.batch_sizes[plan.lead]
         self._place = self._starting_place()  # rows done in this epoch
         self._steps = self._rows = 0  # in this call of `fit`
 
         settings, is_plain = plan.settings, plan.transform is None
-        order = Order(plan.dataset, plan.batch_size, settings.seed, plan.shuffle, communicator.rank, communicator.size)
-        self._feed = Feed(plan.dataset, order, communicator.size, settings.micro_batch_size, gathers=is_plain)
+        streams = [() if number == plan.lead else (name,) for number, name in enumerate(plan.data.names or [""])]
+        orders = [
+            Order(dataset, size, settings.seed, plan.shuffle, communicator.rank, communicator.size, stream)
+            for dataset, size, stream in zip(plan.data.sets, plan.batch_sizes, streams, strict=True)
+        ]
+        gathers = [transform is None for transform in plan.transforms]
+        self._feed = Feeds(plan.data, orders, plan.lead, communicator.size, settings.micro_batch_size, gathers)
         self._ctrl_c = CtrlC(communicator)
         self._replica = Replica(plan.cost, plan.optimizer, communicator, settings, defers_model=is_plain)
         if state.resumed:
@@ -99,7 +106,7 @@ class Loop:
         return position["rows"] if position else 0
 
     def _steps_left(self) -> int | None:
-        rows, size = self._plan.dataset.rows, self._plan.batch_size
+        rows, size = self._epoch_rows, self._batch_size
         by_epochs = (self._last_epoch - self._optimizer.epoch) * -(-rows // size) - self._place // size
         left = min(by_epochs, self._last_step - self._optimizer.step)
         return None if left == math.inf else max(0, int(left))
@@ -122,21 +129,21 @@ class Loop:
         if self._tally.owes_review:
             self._review(ends_epoch=self._place == 0)
 
-    def _step(self, parts: list[Part]) -> list[float]:
+    def _step(self, turns: Turns) -> list[float]:
         """Returns the sum of all ranks' status."""
         plan, optimizer, tally, replica = self._plan, self._optimizer, self._tally, self._replica
         self._communicator.begin("fit", optimizer.step + 1)
         if plan.transform:
-            parts = [
-                transformed(each, plan.dataset, plan.transform, plan.settings.seed, optimizer.step) for each in parts
-            ]
-        rows_left = plan.dataset.rows - self._place
-        rows = min(plan.batch_size, rows_left)
+            turns = self._transformed(turns)
+        rows_left = self._epoch_rows - self._place
+        rows = min(self._batch_size, rows_left)
 
-        totals = replica.advance(plan.dataset, parts, rows, self._vote if self._checkpoints else self._ctrl_c.vote)
+        totals = replica.advance(plan.data, turns, rows, self._vote if self._checkpoints else self._ctrl_c.vote)
 
         tally.epoch_loss += totals[LOSS]
         tally.epoch_weight += totals[WEIGHT]
+        for name, term in replica.passes.terms.items():
+            tally.epoch_terms[name] = tally.epoch_terms.get(name, 0.0) + float(term)
         self._steps += 1
         self._rows += rows
         self._place += rows
@@ -146,9 +153,17 @@ class Loop:
             self._progress.update(self._state.epoch, self._steps, self._rows, tally.mean_loss)
         return totals
 
+    def _transformed(self, turns: Turns) -> Turns:
+        plan, when = self._plan, (self._plan.settings.seed, self._optimizer.step)
+        described = (zip(parts, plan.data.sets, plan.transforms, strict=True) for parts in turns)
+        return [
+            tuple([transformed(part, dataset, how, *when) if how else part for part, dataset, how in each])
+            for each in described
+        ]
+
     def _vote(self, status: np.ndarray) -> None:
         if self._checkpoints:
-            self._checkpoints.vote(status, ends_epoch=self._place + self._plan.batch_size >= self._plan.dataset.rows)
+            self._checkpoints.vote(status, ends_epoch=self._place + self._batch_size >= self._epoch_rows)
 
     def _review(self, ends_epoch: bool) -> None:
         state = self._state

@@ -14,9 +14,10 @@ from ..compile.program import Program
 from ..compile.rows import PARTIAL
 from ..core.running import Request, Runner, Traced
 from ..core.tracing import Mode, ModelTrace, Rows, is_eager
+from ..costs.batches import make_room
 from ..costs.cost import Cost
-from ..data.dataset import Dataset
-from ..data.feed import Part
+from ..data.parts import Part, Turns, all_rows_of, rows_of
+from ..data.sets import DataSets
 from ..distributed.strategies import Strategy
 from ..distributed.strategies.strategy import LOSS, WEIGHT
 from ..kernels.lookup import take_rows
@@ -24,6 +25,9 @@ from ..kernels.randomness import derive_key
 from ..kernels.runtime.tape import Tape
 from ..tensor import primitives as p
 from ..tensor.graph import FLOAT64, Node
+from .changes.adoption import adopt_first_ranks_values
+from .changes.reach import Reach
+from .first_rank import FirstRanksValues
 from .non_finite import first_maker
 from .profile import Profile
 
@@ -34,15 +38,19 @@ _TRAINING = Mode(training=True, updates_buffers=True)
 class _Pass:
     """The program for one share of one shape of batch. Its outputs are the sums, the gradients and the buffers."""
 
-    def __init__(self, owner: Passes, traced: Traced, dataset: Dataset, part: Part, is_first: bool, is_last: bool):
+    def __init__(
+        self, owner: Passes, traced: Traced, data: DataSets, parts: Sequence[Part], is_first: bool, is_last: bool
+    ):
         strategy, runner, compiled = owner.strategy, owner.runner, traced.compiled
-        communicator, slots, own = strategy.communicator, strategy.layout.slots, len(part.numbers)
+        communicator, slots = strategy.communicator, strategy.layout.slots
+        own = [len(part.numbers) for part in parts]
         sums = [strategy.status[LOSS, ...], strategy.status[WEIGHT, ...], *map(owner.term, traced.form)]
         destinations = [*sums, *(slot.view(strategy.gradient) for slot in slots)]
         given = compiled.state | owner.weights | runner.place.inputs
         given |= {(place.PARTIAL, number): array for number, array in enumerate(destinations)}
         offset = runner.place.inputs[place.OFFSET, 0].reshape(1)
-        self.factors = strategy.factors_for(part.rows, offset, not dataset.is_local) if is_first and is_last else None
+        is_whole = is_first and is_last and len(parts) == 1
+        self.factors = strategy.factors_for(parts[0].rows, offset, not data.sets[0].is_local) if is_whole else None
 
         def takes_product(output: int, node: Node, left: np.ndarray, right: np.ndarray) -> bool:
             if not (self.factors and len(sums) <= output < len(destinations) and node.ndim == 2):
@@ -58,7 +66,7 @@ class _Pass:
                     on_gradient(id(slots[output - len(sums)].array))
                 return output == 0  # the loss ends the forward pass
 
-            graph = compiled.for_share((own,) if communicator.size > 1 else None)
+            graph = compiled.for_share(own if communicator.size > 1 else None)
             places = [*destinations, *(None for _ in traced.buffers)]
             hooks = Hooks(communicator.sum_in_place, takes_product)
             self.program = Program(graph, runner.workspace, given, places, hooks, on_output)
@@ -66,18 +74,33 @@ class _Pass:
             self.factors.record(runner.workspace)
         else:
             self.factors = None
-        self._numbers, self._gather, self._tables = np.zeros(own, np.int64), Tape(runner.workspace), part.arrays
+        self._numbers, self._gather = [np.zeros(rows, np.int64) for rows in own], Tape(runner.workspace)
+        self._tables = [part.arrays if part.is_table else () for part in parts]
         with self._gather.recording(run=False):
-            for number, table in enumerate(part.arrays if part.is_table else ()):
-                if (target := self.program.inputs.get((place.DATA, 0, number))) is not None:
-                    take_rows(table, self._numbers, target)
+            for data_set, tables in enumerate(self._tables):
+                for number, table in enumerate(tables):
+                    if (target := self.program.inputs.get((place.DATA, data_set, number))) is not None:
+                        take_rows(table, self._numbers[data_set], target)
 
-    def load(self, part: Part) -> None:
-        if part.is_table:
-            self._numbers[:] = part.numbers
+    def load(self, parts: Sequence[Part]) -> None:
+        gathers = False
+        for data_set, part in enumerate(parts):
+            if part.is_table:
+                self._numbers[data_set][:], gathers = part.numbers, True
+            elif len(part.numbers):
+                self.program.load(part.arrays, data_set)
+        if gathers:
             self._gather.replay()
-        elif len(self._numbers):
-            self.program.load(part.arrays)
+
+
+def _form(data: DataSets, turns: Turns, turn: int, batch_rows: int) -> Any:
+    if not data.names:
+        return data.sets[0].form
+    whole_rows = [max(part.start + part.rows for part in parts) for parts in zip(*turns, strict=True)]
+    are_repeated = [
+        any(earlier[at].start == part.start for earlier in turns[:turn]) for at, part in enumerate(turns[turn])
+    ]
+    return data.form(whole_rows, are_repeated, batch_rows)
 
 
 class Passes:
@@ -85,7 +108,8 @@ class Passes:
         self._cost, self.strategy, self._profile = cost, strategy, profile
         with cost.runner() as checked:  # the checks before training have run any opaque layers
             self.runner = Runner(bfloat16, checked.notes)
-        self.runner.place.set_run(derive_key("layers", seed), strategy.communicator.rank == 0)
+        self._key, self._data_sets = derive_key("layers", seed), 0
+        self._values = FirstRanksValues(strategy.communicator)
         self.weights: dict[Any, np.ndarray] = {}
         self.terms: dict[str, np.ndarray] = {}  # this rank's sums in the last step
         self._arrays: list[int] = []
@@ -105,15 +129,17 @@ class Passes:
         self.look_again()
 
     def look_again(self) -> None:
+        """On every rank."""
         self._ready = {}
+        self._values.forget()
 
     def forget(self) -> None:
         self.runner.forget()
         self.look_again()
 
-    def _request(self, dataset: Dataset, rows: Rows, batch_rows: int, adds: bool) -> Request:
+    def _request(self, form: Any, rows: list[Rows], batch_rows: int, adds: bool) -> Request:
         def build(trace: ModelTrace, data: Any) -> Any:
-            found = self._cost.measure_batch(trace, dataset.form, data[0])
+            found = self._cost.measure_batch(trace, form, data)
 
             def accumulated(nodes: Sequence[Node], first: int) -> list[Node]:
                 earlier = (p.leaf((place.PARTIAL, at), x.shape, x.dtype) for at, x in enumerate(nodes, first))
@@ -125,58 +151,63 @@ class Passes:
             outputs = (*sums, *(accumulated(gradients, len(sums)) if adds else gradients))
             return [(node, PARTIAL) for node in outputs], tuple(found.terms)
 
-        return self._cost.request([rows], build, _TRAINING)
+        return self._cost.request(rows, build, _TRAINING)
 
-    def _own_rows(self, dataset: Dataset, part: Part) -> list[np.ndarray]:
-        """In the types that were given, which a table may have changed."""
-        if not part.is_table:
-            return list(part.arrays)
-        pairs = zip(part.arrays, dataset.first_row, strict=True)
-        return [table[part.numbers].astype(bool if first.dtype == bool else table.dtype) for table, first in pairs]
+    def _rows(self, data: DataSets, parts: Sequence[Part], are_all: bool) -> list[Rows]:
+        read = partial(all_rows_of, communicator=self.strategy.communicator) if are_all else rows_of
+        return [Rows(part.rows, read(dataset, part)) for dataset, part in zip(data.sets, parts, strict=True)]
 
-    def _all_rows(self, dataset: Dataset, part: Part) -> Rows:
-        own = self._own_rows(dataset, part) if len(part.numbers) else []
-        shares = [arrays for arrays in self.strategy.communicator.all_gather(own) if arrays]
-        fullest = max(shares, key=lambda arrays: (len(arrays), arrays[-1].size // len(arrays[-1])))
-        # Where only some ranks' rows have masks, the others' weigh 1.
-        shape = fullest[-1].shape[1:]
-        filled = [[*arrays, np.ones((len(arrays[0]), *shape))][: len(fullest)] for arrays in shares]
-        return Rows(part.rows, [np.concatenate(arrays) for arrays in zip(*filled, strict=True)])
+    def _trace(self, data: DataSets, form: Any, rows: list[Rows], batch_rows: int, is_first: bool) -> Traced:
+        """All ranks come here in the first step that has a new `batch`. Later, one alone may, for a new `variant`."""
+        batch = form, tuple(each.count for each in rows), batch_rows, is_first
+        variant = tuple((x.shape[1:], x.dtype.str) for each in rows for x in each.arrays)
+        key = batch, variant
+        traced = self.runner.cached(key) or self.runner.traced(key, self._request(form, rows, batch_rows, not is_first))
+        if self._values.agree(batch, traced, variant):
+            model, sources = self._cost.trainable, Reach({"data": [dataset.sources for dataset in data.sets]})
+            left_alone = [*model.parameters.values(), *model.buffers.values(), *sources.arrays]
+            adopt_first_ranks_values(self._cost.estimator, self.strategy.communicator, left_alone)
+        return self._values.applied(batch, traced)
 
-    def _prepare(self, key: Any, dataset: Dataset, part: Part, batch_rows: int) -> tuple[Traced, _Pass]:
-        own, _, _, is_first, is_last, *_ = key
-        rows = self._all_rows(dataset, part) if self._is_eager else Rows(part.rows, self._own_rows(dataset, part))
-        form = part.rows, batch_rows, is_first, dataset.form, *((x.shape[1:], x.dtype) for x in rows.arrays)
-        traced = self.runner.cached(form) or self.runner.traced(
-            form, self._request(dataset, rows, batch_rows, not is_first)
-        )
-        share = own, is_first, is_last, dataset.is_local, traced.form, part.is_table and tuple(map(id, part.arrays))
+    def _prepare(self, key: Any, data: DataSets, turns: Turns, turn: int, batch_rows: int) -> tuple[Traced, _Pass]:
+        parts, is_first, is_last = turns[turn], turn == 0, turn == len(turns) - 1
+        rows = self._rows(data, parts, are_all=self._is_eager)
+        traced = self._trace(data, _form(data, turns, turn, batch_rows), rows, batch_rows, is_first)
+        sources = ((len(part.numbers), part.is_table and tuple(map(id, part.arrays))) for part in parts)
+        share = is_first, is_last, data.sets[0].is_local, traced.form, *sources
         programs = traced.compiled.programs
         if share not in programs:
             if len(programs) >= _MOST_PASSES:
                 programs.clear()
-            programs[share] = _Pass(self, traced, dataset, part, is_first, is_last)
-        if len(self._ready) >= _MOST_PASSES:
+            programs[share] = _Pass(self, traced, data, parts, is_first, is_last)
+        if len(self._ready) >= _MOST_PASSES * len(turns):
             self._ready = {}
         self._ready[key] = traced, programs[share]
         return self._ready[key]
 
-    def run(self, dataset: Dataset, parts: list[Part], batch_rows: int, step: int) -> None:
-        where, start = self.runner.place, 0
+    def _make_room(self, data_sets: int) -> None:
+        self._data_sets = data_sets
+        make_room(self.runner, data_sets)
+        self.runner.place.set_run(self._key, self.strategy.communicator.rank == 0)
+        self.look_again()
+
+    def run(self, data: DataSets, turns: Turns, batch_rows: int, step: int) -> None:
+        if len(data.sets) != self._data_sets:
+            self._make_room(len(data.sets))
+        where, last = self.runner.place, len(turns) - 1
         where.set_step(step)
         for term in self.terms.values():
             term.fill(0)
-        for part in parts:
-            own = len(part.numbers)
-            where.set_rows(start, part.first_row - start if own else 0)
-            start += part.rows
-            shapes = None if part.is_table else tuple([(array.shape, array.dtype) for array in part.arrays])
-            key = own, part.rows, batch_rows, part is parts[0], part is parts[-1], shapes, dataset.is_local
+        for turn, parts in enumerate(turns):
+            key: Any = batch_rows, turn == 0, turn == last, data.names and _form(data, turns, turn, batch_rows)
+            for data_set, (rows, first_row, numbers, arrays, is_table, start) in enumerate(parts):
+                where.set_rows(start, first_row - start, data_set)
+                key += rows, len(numbers), is_table or tuple([(array.shape, array.dtype) for array in arrays])
             ready = None if self._is_eager else self._ready.get(key)
-            traced, chosen = ready or self._prepare(key, dataset, part, batch_rows)
+            traced, chosen = ready or self._prepare(key, data, turns, turn, batch_rows)
             program = chosen.program
             program.set_constants(traced.constants)
-            chosen.load(part)
+            chosen.load(parts)
             self.strategy.use(chosen.factors)
             loaded = perf_counter()
             program.tapes[0].replay()
@@ -186,15 +217,15 @@ class Passes:
                 traced.store_buffers(program.outputs)
             self._profile.note_pass(loaded, forwarded, perf_counter())
 
-    def explain(self, dataset: Dataset, parts: list[Part]) -> str | None:
+    def explain(self, data: DataSets, turns: Turns, batch_rows: int) -> str | None:
         """On every rank, after a step that was not finite: the user's line that made it so, if one did."""
         if all(traced.snapshot for traced, _ in self._ready.values()) and not self._is_eager:
             return None
-        start, batch_rows = 0, sum(part.rows for part in parts)
-        for part in parts:
-            request = self._request(dataset, self._all_rows(dataset, part), batch_rows, adds=False)
-            self.runner.place.set_rows(start, 0)
-            start += part.rows
+        for turn, parts in enumerate(turns):
+            form, rows = _form(data, turns, turn, batch_rows), self._rows(data, parts, are_all=True)
+            request = self._request(form, rows, batch_rows, adds=False)
+            for data_set, part in enumerate(parts):
+                self.runner.place.set_rows(part.start, 0, data_set)
             if found := self.strategy.communicator.on_first_rank(
                 partial(first_maker, self.runner, request), patiently=True
             ):

@@ -15,8 +15,8 @@ from ..core.snapshot import Snapshot
 from ..core.tracing import is_eager
 from ..core.tree import walk
 from ..costs.cost import Cost
-from ..data.dataset import Dataset
-from ..data.feed import Part
+from ..data.parts import Turns
+from ..data.sets import DataSets
 from ..distributed import strategies
 from ..distributed.communicator import Communicator, on_every_rank
 from ..distributed.strategies.strategy import LOSS, SQUARES
@@ -24,7 +24,7 @@ from ..formats.model_file import arrays_of
 from ..kernels.runtime import processor
 from ..optimizers.optimizer import Optimizer
 from ..optimizers.updater import Updater, needs_whole_parameters, runs_users_code
-from .checks import blame_rows
+from .checks import blame_rows, blame_values
 from .passes import Passes
 from .profile import BACKWARD, COMMUNICATION, UPDATE, Profile
 from .shares import Shares, regularizers_by_name
@@ -44,7 +44,7 @@ class StepSettings:
     def checked(self, cost: Cost) -> StepSettings:
         choice("strategy", self.strategy, ("auto", "allreduce"))
         choice("compression", self.compression, (None, "bfloat16"))
-        dtype = cost.estimator.dtype.name
+        dtype = cost.parametrized.dtype.name
         choice(
             f"precision, for a {dtype} model,",
             self.precision,
@@ -156,8 +156,8 @@ class Replica:
 
     def advance(
         self,
-        dataset: Dataset,
-        parts: list[Part],
+        data: DataSets,
+        turns: Turns,
         batch_rows: int,
         vote: Callable[[np.ndarray], None] | None = None,
         verify: Callable[[list[float]], None] | None = None,
@@ -174,16 +174,16 @@ class Replica:
         for _, array, before in self._buffers:
             before[...] = array
         try:
-            return self._step(dataset, parts, batch_rows, vote, verify)
+            return self._step(data, turns, batch_rows, vote, verify)
         except BaseException:
             for name, _, before in self._buffers if self.optimizer.step == step else ():
                 self.cost.trainable.buffers[name][...] = before
             raise
 
-    def _step(self, dataset: Dataset, parts: list[Part], batch_rows: int, vote: Any, verify: Any) -> list[float]:
+    def _step(self, data: DataSets, turns: Turns, batch_rows: int, vote: Any, verify: Any) -> list[float]:
         strategy, optimizer, profile = self.strategy, self.optimizer, self.profile
         strategy.status.fill(0)
-        self.passes.run(dataset, parts, batch_rows, optimizer.step)
+        self.passes.run(data, turns, batch_rows, optimizer.step)
         if vote:
             vote(strategy.status)
 
@@ -196,7 +196,7 @@ class Replica:
         if verify:
             verify(totals)
         if not (abs(totals[LOSS]) < np.inf and totals[SQUARES] < self._largest_squares):
-            raise self._refusal(dataset, parts, totals)
+            raise self._refusal(data, turns, batch_rows, totals)
 
         strategy.waiting = 0.0
         if not self._defers:
@@ -223,17 +223,17 @@ class Replica:
             self.communicator.sync()  # shared weights are whole again
             raise
 
-    def _refusal(self, dataset: Dataset, parts: list[Part], totals: list[float]) -> Exception:
-        own = next(filter(None, (blame_rows(self.cost, dataset, part) for part in parts)), None)
+    def _refusal(self, data: DataSets, turns: Turns, batch_rows: int, totals: list[float]) -> Exception:
+        blame = blame_values if data.names else blame_rows
+        pairs = (pair for parts in turns for pair in zip(data.sets, parts, strict=True))
+        own = next(filter(None, (blame(self.cost, *pair) for pair in pairs)), None)
         what = "gradient" if abs(totals[LOSS]) < np.inf else "loss"
         cause = f"the {what} is NaN, infinite or too large to square; lower the learning rate or scale the data"
-        if blames := [
-            f"{blame} (rank {rank})" for rank, blame in enumerate(self.communicator.all_gather(own)) if blame
-        ]:
-            cause = blames[0]
-        else:
-            self.store()
-            cause = self.passes.explain(dataset, parts) or cause
+        blames = [f"{each} (rank {rank})" for rank, each in enumerate(self.communicator.all_gather(own)) if each]
+        self.store()
+        # A function of the user's may leave NaN in the data out, and then the fault lies elsewhere.
+        line = None if blames and self.cost.scores_outputs_apart else self.passes.explain(data, turns, batch_rows)
+        cause = "; ".join(filter(None, (*blames[:1], line))) or cause
         return on_every_rank(
             NonFiniteError(f"step {self.optimizer.step + 1} was not taken: {cause}. The weights are those before it")
         )

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from time import perf_counter
 
+import numpy as np
+
 from . import profile
-from .evaluation import score
 from .hooks import Hooks, Outcome
+from .inference import Setting
 from .plan import Plan
 from .replica import Replica
+from .scoring import score
 from .state import State, Tally
 
 
@@ -34,12 +37,23 @@ class Review:
         replica.profile.note(profile.VALIDATION, perf_counter())
         return outcome
 
+    def _mean_terms(self) -> dict[str, float]:
+        tally = self._tally
+        if not tally.epoch_terms:
+            return {}
+        self._replica.communicator.sum_in_place(sums := np.array([*tally.epoch_terms.values()]))
+        return dict(zip(tally.epoch_terms, (sums / (tally.epoch_weight or 1)).tolist(), strict=True))
+
     def _validate(self) -> None:
         plan, state = self._plan, self._state
-        state.metrics = {"loss": self._tally.mean_loss, "learning_rate": float(plan.optimizer.learning_rate)}
+        state.metrics = {
+            "loss": self._tally.mean_loss,
+            **self._mean_terms(),
+            "learning_rate": float(plan.optimizer.learning_rate),
+        }
         if plan.validation:
             self._replica.store()
-            scores = score(plan.cost, plan.validation, plan.metrics, self._replica.communicator, state.step)
+            scores = score(plan.cost, plan.validation, plan.metrics, self._replica.communicator, Setting(state.step))
             state.metrics |= {f"val_{name}": value for name, value in scores.items()}
         state.history.validations.append({"epoch": state.epoch, "step": state.step, **state.metrics})
 

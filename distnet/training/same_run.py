@@ -19,7 +19,7 @@ class SameRun:
     """Made on every rank, before any callback has run. Only rank 0 describes and compares."""
 
     def __init__(self, plan: Plan, path: Path, communicator: Communicator) -> None:
-        self._plan, self._path, self._model = plan, path, plan.cost.estimator
+        self._plan, self._path, self._model = plan, path, plan.cost.parametrized
         self._shards: dict[str, Any] = {}
         for dataset in plan.datasets:
             self._shards |= shard_contents(dataset, communicator) if dataset.is_local else {}

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.function import ParametricFunction
+from ..core.holder import as_parametrized
+from ..core.parametrized import Parametrized
+from ..costs.cost import Cost
 from ..optimizers.optimizer import Optimizer
 from .history import History
 
@@ -16,7 +18,7 @@ from .history import History
 class State:
     """What a callback is given. It may change the model, the optimizer and the two stores."""
 
-    model: ParametricFunction
+    model: Any  # as it was given to the cost
     optimizer: Optimizer
     epoch: int = 0  # the one just finished or under way, from 1
     metrics: dict[str, Any] = field(default_factory=dict)
@@ -25,9 +27,18 @@ class State:
     snapshots: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # arrays that checkpoints keep
     resumed: bool = False
     figures: tuple[str, ...] = ()  # the names that `metrics` will have
+    terms: tuple[str, ...] = ()  # those of them that add up to the loss
+    _cost: Callable[[], Cost | None] = field(
+        default=lambda: None, repr=False
+    )  # weak, or callbacks would seem to hold all that it does
     _scorer: Callable[[Any], Any] | None = field(
         default=None, repr=False
     )  # while a hook runs: `score_rival` on every rank
+
+    @property
+    def trainable(self) -> Parametrized:
+        """All that training changes: the model, with the parameters of the loss if it has any."""
+        return cost.trainable if (cost := self._cost()) else as_parametrized(self.model)
 
     @property
     def step(self) -> int:
@@ -43,6 +54,7 @@ class Tally:
     first_epoch: int
     epoch_loss: float = 0.0
     epoch_weight: float = 0.0
+    epoch_terms: dict[str, float] = field(default_factory=dict)  # sums over this rank's rows alone
     reviewed_step: int = -1
     owes_review: bool = False  # the run was interrupted between a step and its validation
     is_stopped: bool = False  # by a callback
@@ -53,7 +65,7 @@ class Tally:
         return self.epoch_loss / self.epoch_weight if self.epoch_weight else 0.0
 
     def start_epoch(self) -> None:
-        self.epoch_loss, self.epoch_weight, self.owes_review = 0.0, 0.0, False
+        self.epoch_loss, self.epoch_weight, self.epoch_terms, self.owes_review = 0.0, 0.0, {}, False
 
 
 def _encode(value: Any) -> Any:

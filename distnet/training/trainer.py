@@ -5,19 +5,18 @@ from time import perf_counter
 from typing import Any, Self
 
 from ..core.arguments import instance, real_number
-from ..core.arrays import even_edge
 from ..core.errors import NonFiniteError
 from ..costs.cost import Cost
-from ..data.dataset import Dataset
-from ..data.feed import Part
-from ..data.fingerprint import fingerprint, require_agreement
+from ..data.fingerprint import require_agreement
+from ..data.parts import Turns, in_turns, own_part
+from ..data.sets import DataSets
 from ..distributed.communicator import Communicator, is_on_every_rank
 from ..distributed.job import resolve
 from ..distributed.strategies.strategy import LOSS, WEIGHT
 from ..optimizers.optimizer import Optimizer
 from .batch_check import BatchCheck
-from .checks import check_data, remember_names
-from .identity import shared_by_ranks
+from .checks import check_data, data_for, remember_names, require_rows
+from .identity import settings_of_ranks, shared_by_ranks
 from .replica import Replica, StepSettings
 
 _STEPS_BETWEEN_COMPARISONS = 100
@@ -74,17 +73,18 @@ class Trainer:
         usual_timeout, activity.timeout = activity.timeout, self._timeout or activity.timeout
         communicator.begin("Trainer.step", self.optimizer.step + 1)
         try:
-            dataset = Dataset(x, y, sample_weight, model=self.cost.estimator)
-            dataset.join_shards(communicator)
-            dataset.require_rows(with_targets=self.cost.needs_targets)
+            data = data_for(self.cost, x, y, sample_weight)
+            data.join_shards(communicator)
+            require_rows(self.cost, data)
             replica.refresh()
-            replica.profile.mark, parts = perf_counter(), self._parts(dataset, communicator)
-            if communicator.size == 1 or dataset.is_local:
-                totals = replica.advance(dataset, parts, dataset.rows)
+            replica.profile.mark, turns = perf_counter(), self._turns(data, communicator)
+            rows = max([dataset.rows for dataset in data.sets])
+            if communicator.size == 1 or all(dataset.is_local for dataset in data.sets):
+                totals = replica.advance(data, turns, rows)
             else:
                 check = self._batch_check
-                check.look_at(dataset, self.optimizer.step, is_thorough)
-                totals = replica.advance(dataset, parts, dataset.rows, check.vote, check.verify)
+                check.look_at(data, self.optimizer.step, is_thorough)
+                totals = replica.advance(data, turns, rows, check.vote, check.verify)
         except BaseException as error:
             communicator.note_failure(error)
             raise
@@ -92,20 +92,20 @@ class Trainer:
             activity.timeout = usual_timeout
         return totals[LOSS] / totals[WEIGHT] if totals[WEIGHT] else 0.0
 
-    def _compare_and_open(self, communicator: Communicator, *data: Any) -> Replica:
+    def _compare_and_open(self, communicator: Communicator, *given: Any) -> Replica:
         if self._replica and self._replica.is_open:
             if communicator.size > 1:
                 self._compare_again(communicator, self._replica)
             return self._replica
-        model = self.cost.estimator
-        dataset = communicator.together(lambda: Dataset(*data, model=model))  # type: ignore[misc]
-        dataset.join_shards(communicator)
+        cost = self.cost
+        data = communicator.together(lambda: data_for(cost, *given))
+        data.join_shards(communicator, is_checked=True)
         if communicator.size > 1:
-            described = communicator.together(lambda: fingerprint(dataset) | shared_by_ranks(self.cost, self.optimizer))
+            described = communicator.together(lambda: data.fingerprint() | shared_by_ranks(cost, self.optimizer))
             require_agreement(communicator, described | self._describe_settings())
-        communicator.together(lambda: dataset.require_rows(with_targets=self.cost.needs_targets))
-        communicator.together(lambda: check_data(self.cost, dataset, dataset.rows))
-        remember_names(model, dataset)
+        communicator.together(lambda: require_rows(cost, data))
+        communicator.together(lambda: check_data(cost, data, [dataset.rows for dataset in data.sets]))
+        remember_names(cost.parametrized, data.sets[0])
         take_over(self.optimizer, self.cost, communicator)
         replica = Replica(self.cost, self.optimizer, communicator, self._settings, defers_model=False)
         self._batch_check = BatchCheck(communicator, replica.strategy.layout.size)
@@ -117,22 +117,15 @@ class Trainer:
             replica.repair()
 
     def _describe_settings(self) -> dict[str, Any]:
-        settings = self.cost.settings() | self.optimizer.settings() | asdict(self._settings)
+        settings = settings_of_ranks(self.cost) | self.optimizer.settings() | asdict(self._settings)
         return settings | {"optimizer's step": self.optimizer.step}
 
-    def _parts(self, dataset: Dataset, communicator: Communicator) -> list[Part]:
-        rank, size, parts = communicator.rank, communicator.size, []
-        micro = self._settings.micro_batch_size or dataset.rows
-        shard_start = sum(dataset.shard_sizes[:rank]) if dataset.is_local else 0
-        for start in range(0, dataset.rows, micro):
-            rows = min(micro, dataset.rows - start)
-            if dataset.is_local:
-                first, stop = max(start, shard_start), min(start + rows, shard_start + dataset.local_rows)
-            else:
-                first, stop = start + even_edge(rows, rank, size), start + even_edge(rows, rank + 1, size)
-            own = range(first - shard_start, stop - shard_start)
-            parts.append(Part(rows, first, own, dataset.read(own) if own else dataset.first_row))
-        return parts
+    def _turns(self, data: DataSets, communicator: Communicator) -> Turns:
+        rank, size, batches = communicator.rank, communicator.size, []
+        for dataset in data.sets:
+            rows, micro = dataset.rows, self._settings.micro_batch_size or dataset.rows
+            batches.append([own_part(dataset, at, min(micro, rows - at), rank, size) for at in range(0, rows, micro)])
+        return in_turns(batches)
 
     def close(self) -> None:
         """On every rank: put the optimizer's whole state back, so that it can be used on its own again."""

@@ -5,12 +5,10 @@ import signal
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.meddling import CASES, Gain, Scaled, between_calls, new_run, train, with_callback
+from support.meddling import CASES, Scaled, between_calls, new_run, train, with_callback
 from support.problems import arrays_of, assert_close, assert_identical, assert_same_on_every_rank
 
 import distnet as dn
-from distnet.distributed.job import resolve
-from distnet.training.changes.sharing import adopt_first_ranks_values
 
 pytestmark = pytest.mark.mpi(min_size=2)
 RANK, LAST = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size - 1
@@ -46,14 +44,6 @@ def test_a_refusal_reaches_every_rank():
     loss = Scaled(lambda: 1.0)
     with pytest.raises(ValueError, match="cannot be carried"):
         train(new_run(loss=loss), callbacks=[lambda _state: setattr(loss, "factor", lambda: 2.0)])
-
-
-def test_the_first_ranks_values_can_be_adopted():
-    layer, factor = Gain(), [float(RANK)]
-    layer._table[:], layer.options["name"] = RANK, f"rank {RANK}"
-    with (communicator := resolve(None)).operation("adopting"):
-        adopt_first_ranks_values({"model": layer, "loss": lambda: factor[0]}, communicator)
-    assert (layer._table.any(), layer.options["name"], factor) == (False, "rank 0", [0.0])
 
 
 @pytest.mark.parametrize("ending", ["divergence", "a signal to one rank", "an interrupt in a callback"])

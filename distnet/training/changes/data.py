@@ -21,11 +21,7 @@ class DataWatch:
         self._plan = plan
         self._catch_up()
         # Lists and frames were copied at the start, unless their memory could be used as it is.
-        given = (
-            pair
-            for each in plan.datasets
-            for pair in zip(each.names, [*each._given[0], *(y for y in each._given[1:] if y is not None)], strict=False)
-        )
+        given = (pair for each in plan.datasets for pair in each.given.items())
         self._copied = {name: Watch({name: item}) for name, item in given if item in held and _is_copied(item)}
         self.unseen: list[np.ndarray] = []  # they may change unnoticed, so they are read anew after each hook
         if not (is_told or self._copied):
@@ -37,7 +33,7 @@ class DataWatch:
     def _catch_up(self) -> None:
         """The data may have gained arrays, such as a mask."""
         self.reach = Reach(data_roots(self._plan))
-        self._shards = Reach({each.label: each.sources for each in self._plan.datasets if each.is_local})
+        self._shards = Reach({each.names[0]: each.sources for each in self._plan.datasets if each.is_local})
 
     def begin(self) -> None:
         for watch in self._copied.values():

@@ -57,7 +57,7 @@ class Record:
     def saved(self) -> tuple[Any, dict[str, np.ndarray]]:
         if not self._places:
             return None, {}
-        encoder = Encoder(*self.origin, arrays_of(self._plan.cost.estimator).values(), for_file=True)
+        encoder = Encoder(*self.origin, arrays_of(self._plan.cost.trainable).values(), for_file=True)
         encoder.add(self._places.values())
         return encoder.objects, {str(number): array for number, array in enumerate(encoder.arrays)}
 
