@@ -66,7 +66,7 @@ class Dataset:
         names = _names(name, inputs, has_several) + _names("y", targets, has_several_targets)
         self.names = [label + each for each in names + ["sample_weight"] * self.has_weights]
         self.axis_names: Names = {"inputs": [{}] * len(inputs), "targets": {}}
-        self._allows_masks_apart, self._has_masks_apart = masks_apart and len(targets) > 1, False
+        self._allows_masks_apart, self.has_masks_apart = masks_apart and len(targets) > 1, False
         if set(map(type, (*inputs, *targets, sample_weight))) <= {
             np.ndarray,
             NoneType,
@@ -111,7 +111,7 @@ class Dataset:
         for y in targets:
             self.sources.append(source := as_source(y, self.names[len(self.sources)]).with_nan_masked())
             if self._allows_masks_apart and (type(source) is not ArraySource or np.ma.isMaskedArray(source.array)):
-                self._has_masks_apart = True
+                self.has_masks_apart = True
         if weights is not None:
             self.sources.append(self._weights_source(as_source(weights, self.names[-1]).with_nan_masked()))
         for name, source in zip(self.names, self.sources, strict=True):
@@ -150,11 +150,11 @@ class Dataset:
 
     def plain(self, arrays: list[np.ndarray], numbers: Any) -> list[np.ndarray]:
         """The rows with these `numbers`, as read from each source, with masks turned into weights."""
-        if set(map(type, arrays)) <= {np.ndarray, np.memmap} and not (self._has_masks_apart and arrays):
+        if set(map(type, arrays)) <= {np.ndarray, np.memmap} and not (self.has_masks_apart and arrays):
             return arrays
         inputs = [unmasked(arrays[index], self.names[index], numbers) for index in range(self.input_count)]
         targets = arrays[self.input_count :][: self.form.targets]
-        return [*inputs, *plain_targets(targets, self.unpack(arrays)[2], self._has_masks_apart)]
+        return [*inputs, *plain_targets(targets, self.unpack(arrays)[2], self.has_masks_apart)]
 
     def for_steps(self, arrays: list[np.ndarray], numbers: Any) -> list[np.ndarray]:
         """As `plain`, but a row with masked inputs is spoiled by NaN, so that all ranks refuse its step together."""
@@ -192,7 +192,7 @@ class Dataset:
         own = self.axis_names if self.local_rows and self.has_axis_names else None
         sizes, forms, firsts, names, are_apart = self._gather_forms(communicator, own)
         if any(are_apart) and not all(are_apart):  # every rank's step must then divide by each output's own weight
-            self._has_masks_apart = True
+            self.has_masks_apart = True
             self.first_row = self.read(range(1)) if self.local_rows else []
             firsts = communicator.all_gather(self.first_row)
         named = list(filter(None, names))
@@ -214,7 +214,7 @@ class Dataset:
     def _gather_forms(self, communicator: Communicator, names: Names | None) -> Any:
         form = {name: source.shape[1:] for name, source in zip(self.names, self.sources, strict=True)}
         return zip(
-            *communicator.all_gather((self.local_rows, form, self.first_row, names, self._has_masks_apart)), strict=True
+            *communicator.all_gather((self.local_rows, form, self.first_row, names, self.has_masks_apart)), strict=True
         )
 
     def require_rows(self) -> None:

@@ -32,7 +32,7 @@ class Feed:
     def __init__(self, dataset: Dataset, order: Order, ranks: int, micro_batch_size: int | None, gathers: bool) -> None:
         self._dataset, self._order = dataset, order
         self._micro_batch_size = micro_batch_size or order.batch_size
-        self._gathers, self._is_outdated = gathers, False
+        self._gathers, self._is_outdated = gathers and not dataset.has_masks_apart, False
         self._needs_main_thread = any(source.needs_main_thread() for source in dataset.sources)
         self._open()
         self._advisor = PageAdvisor(dataset.sources)
