@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -149,14 +149,10 @@ def _inputs(kind: str, rows: int, side: int, channels: int) -> tuple[np.ndarray,
     return (x, x + 1) if kind == "pair" else (x,)
 
 
-class _Shifted(dn.ParametricFunction):
-    """A layer behind a bias, so that training needs the gradient of its input."""
-
-    def __init__(self, layer: dn.ParametricFunction, channels: int) -> None:
-        self.layer, self.parameters = layer, {"bias": np.zeros(channels, np.float32)}
-
-    def compute(self, x: Any) -> Any:
-        return self.layer(*(each + self.parameters["bias"] if each.dtype.kind == "f" else each for each in x))
+def _shifted(bias: Callable[[Any], Any], inputs: Sequence[Any], arrays: Sequence[np.ndarray]) -> list[Any]:
+    """With a trained bias for each row, so that a step needs the gradient of the layer's input."""
+    pairs = zip(inputs, arrays, strict=True)
+    return [x + bias(x[:, *[slice(1)] * (array.ndim - 1)]) if array.dtype.kind == "f" else x for x, array in pairs]
 
 
 def _time_layer(name: str, size: str) -> list[str]:
@@ -167,21 +163,23 @@ def _time_layer(name: str, size: str) -> list[str]:
     module = peer if isinstance(peer, nn.Module) else nn.Identity()
     if not isinstance(module, _Fourier):
         module.to(memory_format=torch.channels_last_3d if kind == "volumes" else torch.channels_last)
-    inputs, bias = [*map(torch.from_numpy, arrays)], nn.Parameter(torch.zeros(channels))
+    inputs, bias = [*map(torch.from_numpy, arrays)], nn.Linear(1, channels)
 
     def peer_output(*inputs: torch.Tensor) -> torch.Tensor:
         return peer(inputs[0].movedim(-1, 1)).movedim(1, -1) if is_field else peer(*inputs)
 
-    target, optimizer = torch.ones_like(peer_output(*inputs)), torch.optim.SGD([bias, *module.parameters()], 1e-4)
+    target, optimizer = torch.ones_like(peer_output(*inputs)), torch.optim.SGD([*bias.parameters(), *module.parameters()], 1e-4)
 
     def peer_step() -> None:
         optimizer.zero_grad()
-        output = peer_output(*(each + bias if each.is_floating_point() else each for each in inputs))
+        output = peer_output(*_shifted(bias, inputs, arrays))
         nn.functional.mse_loss(output, target).backward()
         optimizer.step()
 
-    with dn.Trainer(dn.Cost(_Shifted(layer, channels), dn.MSE()), dn.SGD(1e-4)) as trainer:
-        in_training = compare(lambda: trainer.step(arrays, y), peer_step)
+    values = [dn.Input() for _ in arrays]
+    model = dn.Graph(values, layer(*_shifted(dn.Dense(1, channels), values, arrays)))
+    with dn.Trainer(dn.Cost(model, dn.MSE()), dn.SGD(1e-4)) as trainer:
+        in_training = compare(lambda: trainer.step(x, y), peer_step)
     module.eval()
     with torch.no_grad():
         return [in_training, compare(lambda: layer.output(x), lambda: peer_output(*inputs))]

@@ -15,24 +15,25 @@ from ..core.tracing import in_model_type
 from ..tensor.transforms import stop_gradient
 
 
-def mean_over(axes: Any) -> Callable[[Any], Any]:
-    return lambda x: x.mean(axes, keepdims=True)
+def _about_estimate(x: Any, mean: Callable[[Any], Any]) -> tuple[Any, Any, Any, Any]:
+    """`x` less a first estimate of its mean, that estimate, what it lacks, and the variance.
 
-
-def moments(x: Any, mean: Callable[[Any], Any]) -> tuple[Any, Any, Any]:
-    """`x` less its mean, the mean, and the variance.
-
-    They are taken about a first estimate of the mean, so a large offset costs no digits and the gradient is one pass.
+    So a large offset costs no digits, and the gradient is one pass.
     """
     estimate = mean(stop_gradient(x))
     deviation = x - estimate
     shift = mean(deviation)
-    variance = mean(np.square(deviation)) - np.square(shift)
-    return deviation - shift, estimate + shift, abs(variance)
+    return deviation, estimate, shift, abs(mean(np.square(deviation)) - np.square(shift))
+
+
+def moments(x: Any, axes: Any) -> tuple[Any, Any, Any]:
+    """`x` less its mean, the mean, and the variance."""
+    deviation, estimate, shift, variance = _about_estimate(x, lambda each: each.mean(axes, keepdims=True))
+    return deviation - shift, estimate + shift, variance
 
 
 def layer_normalized(x: Any, epsilon: float) -> Any:
-    centred, _, variance = moments(x, mean_over(-1))
+    centred, _, variance = moments(x, -1)
     return centred * (1 / np.sqrt(variance + epsilon))
 
 
@@ -76,7 +77,7 @@ class BatchNorm(_Normalization):
         count = x.size // self.channels
         if not context().training or count < 2 or self.is_frozen:
             return self._scaled(x - running_mean, running_variance)
-        centred, mean, variance = moments(x, mean_over(tuple(range(x.ndim - 1))))
+        centred, mean, variance = moments(x, tuple(range(x.ndim - 1)))
         running_mean += self.momentum * (mean.ravel() - running_mean)
         running_variance += self.momentum * (variance.ravel() * (count / (count - 1)) - running_variance)
         return self._scaled(centred, variance)
@@ -90,7 +91,7 @@ class LayerNorm(_Normalization):
         self.epsilon = real_number("epsilon", epsilon, above=0)
 
     def compute(self, x: Any) -> Any:
-        centred, _, variance = moments(x, mean_over(-1))
+        centred, _, variance = moments(x, -1)
         return self._scaled(centred, variance)
 
 
@@ -125,8 +126,10 @@ class GroupNorm(_Normalization):
         return np.broadcast_to(by_group.mean(-1, keepdims=True), by_group.shape).reshape(by_channel.shape)
 
     def compute(self, x: Any) -> Any:
-        centred, _, variance = moments(x, self._mean)
-        return self._scaled(centred, variance)
+        # The small arrays are combined first, which leaves the gradient two sums over the pixels.
+        deviation, _, shift, variance = _about_estimate(x, self._mean)
+        scale = self.parameters["weight"] / np.sqrt(variance + self.epsilon)
+        return deviation * scale + (self.parameters["bias"] - shift * scale)
 
 
 class Standardize(Layer):
