@@ -22,8 +22,10 @@ from .costs.metrics import (
 from .costs.objective import Objective
 from .costs.regularizers import L1, L2, MaxNorm, Regularizer
 from .data.dataset import LocalShard
+from .data.points import RandomPoints
 from .data.sharing import shared
 from .data.sources import Concatenated, Source
+from .data.windows import Windows
 from .distributed import job as _job
 from .distributed.job import world
 from .formats.model_file import load, save
@@ -149,6 +151,7 @@ __all__ = [
     "RMSNorm",
     "RMSprop",
     "RSquared",
+    "RandomPoints",
     "RankError",
     "ReLU",
     "ReduceOnPlateau",
@@ -180,6 +183,7 @@ __all__ = [
     "Upsample2D",
     "Upsample3D",
     "Warmup",
+    "Windows",
     "check_gradients",
     "context",
     "derivative",

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from support.rows import Counting
 
-from distnet.core import statistics
-from distnet.core.statistics import channel_statistics
+from distnet.data import statistics
+from distnet.data.statistics import channel_statistics
 
 STEPS = np.arange(2000)
 

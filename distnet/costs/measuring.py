@@ -27,15 +27,12 @@ class Measurement:
     loss: Node
     weight: Node
     terms: dict[str, Node] = field(default_factory=dict)
+    shapes: Any = None  # of the estimate, if there is one
     prediction: Any = None  # what metrics get: with a cross-entropy, probabilities
     ranking: Any = None  # the same, or logits, which never round to a tie
     weighed_by: tuple[Node | None, Node | None] = None, None  # the targets' weights, and what the loss counts them as
     of_probabilities: bool = False  # whether the model itself gives them
     outputs: Sequence[Measurement] = ()  # where the cost is a sum over several outputs, each with its own weight
-
-    @property
-    def shapes(self) -> Any:
-        return None if self.prediction is None else shape_of(self.prediction)
 
 
 def weight_nodes(weights: Any, trace: ModelTrace) -> Any:
@@ -134,7 +131,8 @@ def measured(
         target = tuple(_as_read(loss, *pair, weights, trace) for pair in zip(estimates, target, strict=True))
     else:
         target = _as_read(loss, estimate, target, weights, trace)
-    prediction, ranking, of_probabilities = estimate, estimate, False
+    prediction = ranking = trace.run(loss, loss.prediction, estimate)
+    of_probabilities = False
     counts = trace.run(loss, loss.counts, estimate, target)
     if loss.brings_gradient:
         values = trace.call(WithOwnGradient(loss), (estimate, target), "")
@@ -153,7 +151,7 @@ def measured(
     counts = None if counts is None else node_of(counts)
     weight = total_weight(rows, weights, counts)
     total = summed(values, trace, weights, f"the value of {loss!r}")
-    return Measurement(total, weight, {}, prediction, ranking, (weights, counts), of_probabilities)
+    return Measurement(total, weight, {}, shape_of(estimate), prediction, ranking, (weights, counts), of_probabilities)
 
 
 def joined(parts: Sequence[Measurement], weights: Node | None, trace: ModelTrace) -> Measurement:
@@ -162,8 +160,8 @@ def joined(parts: Sequence[Measurement], weights: Node | None, trace: ModelTrace
     for number, part in enumerate(parts):
         factor = p.divide(weight, p.where(p.apply("equal", part.weight, 0), 1, part.weight))
         terms[f"loss_{number}"] = part.loss if part.weighed_by == (weights, None) else p.multiply(part.loss, factor)
-    predictions, rankings = (tuple(getattr(part, name) for part in parts) for name in ("prediction", "ranking"))
-    return Measurement(sum_of(terms.values()), weight, terms, predictions, rankings, outputs=parts)
+    seen = (tuple(getattr(part, name) for part in parts) for name in ("shapes", "prediction", "ranking"))
+    return Measurement(sum_of(terms.values()), weight, terms, *seen, outputs=parts)
 
 
 def sum_of(terms: Any) -> Node:

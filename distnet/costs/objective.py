@@ -6,7 +6,7 @@ from typing import Any
 
 from ..compile import place
 from ..compile.program import leaves
-from ..core.arrays import like_batch
+from ..core.arrays import like_batch, shape_of
 from ..core.form import NamedForm, weights_of_each
 from ..core.function import ParametricFunction
 from ..core.holder import as_parametrized
@@ -115,4 +115,6 @@ class Objective(Cost):
         estimate = (
             tuple(Array(output_node(y)) for y in output) if isinstance(output, tuple) else Array(output_node(output))
         )
-        return replace(self.measure_batch(trace, form, data), prediction=estimate, ranking=estimate)
+        return replace(
+            self.measure_batch(trace, form, data), shapes=shape_of(estimate), prediction=estimate, ranking=estimate
+        )

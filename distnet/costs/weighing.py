@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..core.weights import cleared, collapsed, weights_like
+from ..tensor.graph import Shape
+from .loss import Loss
 from .metrics import Metric
 
 
@@ -45,6 +47,13 @@ def _as_array(sums: Any) -> np.ndarray:
     """A count may stand beside a vector of totals."""
     is_ragged = isinstance(sums, tuple) and len({np.shape(each) for each in sums}) > 1
     return np.array(np.broadcast_arrays(*sums) if is_ragged else sums, np.float64)
+
+
+def for_metrics(loss: Loss, estimate: Shape, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, Any]:
+    """The targets in a shape that no metric broadcasts, and weights of 0 for those that the loss leaves out."""
+    estimate = (len(y), *estimate[1:])
+    y = y.reshape(loss.target_shape(estimate, y.shape))
+    return y, loss.weights_of(y, weights, estimate)
 
 
 def metric_sums(metric: Metric, prediction: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:

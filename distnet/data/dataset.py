@@ -13,7 +13,9 @@ from ..core.matching import known_names, matched
 from ..core.names import Names, as_table, names_of
 from ..core.weights import shape_with_rows
 from ..distributed.communicator import Communicator, on_every_rank
+from ..kernels.randomness import derive_key
 from .sources import ArraySource, Repeated, Source, as_source, is_path, read_rows
+from .windows import Windows
 
 _FORM = ("first_row", "names", "form", "has_weights", "axis_names")
 
@@ -58,6 +60,8 @@ class Dataset:
             if y is not None or sample_weight is not None:
                 raise TypeError("a LocalShard holds its own targets and weights: pass dn.LocalShard(x, y) alone")
             x, y, sample_weight = x.x, x.y, x.sample_weight
+        if y is None and name == "x" and isinstance(x, Windows):
+            x, y = x
         has_several, has_several_targets = _is_tuple_of_sources(x), _is_tuple_of_sources(y)
         inputs = [as_table(item) for item in (x if has_several else (x,))]
         targets = [*y] if has_several_targets else [] if y is None else [y]
@@ -104,6 +108,9 @@ class Dataset:
     def _open(self) -> None:
         inputs, targets, weights = self._given
         self.sources = [as_source(item, name) for item, name in zip(inputs, self.names, strict=False)]
+        for index, source in enumerate(self.sources):
+            if type(source) is not ArraySource:  # two inputs that are drawn at random must not be drawn alike
+                self.sources[index] = source.redrawn(derive_key(self.names[index].removeprefix(self.label)))
         self.local_rows = rows = len(self.sources[0])
         for source, name in zip(self.sources, self.names, strict=False):
             if isinstance(source, ArraySource) and isinstance(source.array, np.ma.MaskedArray):
@@ -143,6 +150,12 @@ class Dataset:
     @property
     def has_axis_names(self) -> bool:
         return any(self.axis_names["inputs"]) or bool(self.axis_names["targets"])
+
+    def redraw(self, *occasion: Any) -> None:
+        """Take other rows from the sources that draw them."""
+        for index, source in enumerate(self.sources):
+            if type(source) is not ArraySource:
+                self.sources[index] = source.redrawn(derive_key(*occasion))
 
     def read(self, rows: np.ndarray | range) -> list[np.ndarray]:
         arrays = [read_rows(source, name, rows) for source, name in zip(self.sources, self.names, strict=True)]

@@ -101,7 +101,7 @@ class Feed:
         plan = np.stack(
             [starts - batch_starts, stops - starts, starts - batch_starts + before, ends - counts, ends], 1
         ).tolist()
-        assemble = functools.partial(self._assemble, plan, numbers, begins_epoch=start == 0)
+        assemble = functools.partial(self._assemble, plan, numbers, epoch, begins_epoch=start == 0)
         if is_on_disk := self._advisor.is_needed():
             self._reader_thread.submit(self._advisor.announce, numbers)
         if self._needs_main_thread or (self._is_direct and not is_on_disk):
@@ -109,10 +109,17 @@ class Feed:
         self._reading = self._reader_thread.submit(assemble)
         return self._reading.result
 
-    def _assemble(self, plan: list[list[int]], numbers: np.ndarray, begins_epoch: bool) -> list[list[Part]]:
+    def _read(self, numbers: np.ndarray, epoch: int) -> list[np.ndarray]:
+        dataset, key = self._dataset, self._order.key(epoch)
+        return [
+            read(numbers) if (fresh := source.redrawn(key)) is source else read_rows(fresh, name, numbers)
+            for read, source, name in zip(self._readers, dataset.sources, dataset.names, strict=True)
+        ]
+
+    def _assemble(self, plan: list[list[int]], numbers: np.ndarray, epoch: int, begins_epoch: bool) -> list[list[Part]]:
         for reader in self._chunk_readers if begins_epoch else ():
             reader.begin_epoch()
-        arrays = [read(numbers) for read in self._readers] if self._tables is None and len(numbers) else []
+        arrays = self._read(numbers, epoch) if self._tables is None and len(numbers) else []
         arrays = self._dataset.for_steps(arrays, numbers)
         batches: list[list[Part]] = []
         for place, rows, first_row, start, stop in plan:

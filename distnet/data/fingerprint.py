@@ -14,6 +14,7 @@ from ..distributed.communicator import Communicator
 from .dataset import Dataset
 from .digest import Digest, combined, differing_columns, digest, digest_in_any_order, digest_rows
 from .sources import ArraySource, Concatenated, Repeated, Source, read_rows
+from .windows import WindowSource
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 128, 1 << 23
 _SMALL_FILE_BYTES = 1 << 24  # a mapped file of labels, say, is read whole
@@ -83,6 +84,8 @@ def _digests(source: Source, name: str) -> dict[str, Digest]:
     """The sample serves where the same data is a file on one side, and in memory on the other."""
     source = ArraySource(source.row) if isinstance(source, Repeated) else source
     found = {"whole": _over(source, name, digest_rows)} if _is_read_whole(source) else {}
+    if isinstance(source, WindowSource) and _is_read_whole(source.series):
+        found["series"] = _over(source.series, name, digest_rows)
     return found | ({"sample": digest(sampled_rows(source, name))} if len(source) else {})
 
 

@@ -27,7 +27,7 @@ class Order:
     ) -> None:
         """`stream` tells this order from those of a run's other data sets."""
         self._dataset, self._seed, self._shuffle, self._rank, self._size = dataset, seed, shuffle, rank, size
-        self.stream = stream
+        self._stream = stream
         self.batch_size = min(batch_size, dataset.rows)
         self._edges = dataset.chunk_edges()
         if self._edges is not None:
@@ -63,10 +63,13 @@ class Order:
                 lower, own, low = lower + left, own - left, middle
         return lower, own
 
+    def key(self, epoch: int) -> int:
+        return derive_key("order", self._seed, epoch, self._rank if self._dataset.is_local else 0, *self._stream)
+
     def rows_at(self, places: np.ndarray, epoch: int) -> np.ndarray:
         if not self._shuffle or not len(places):
             return places
-        key = derive_key("order", self._seed, epoch, self._rank if self._dataset.is_local else 0, *self.stream)
+        key = self.key(epoch)
         if self._edges is None:
             return permuted(places, self._dataset.local_rows, key)
         return self._rows_by_chunk(places, self._edges, key)

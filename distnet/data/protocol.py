@@ -32,6 +32,10 @@ class Source:
         rows = numeric_or_masked(self.read(np.arange(start, stop)), "the source's rows")
         return rows.copy()  # since `read` may use its buffer again
 
+    def redrawn(self, _key: int) -> Source:
+        """A source of random rows returns one with other rows, which follow from the key. Each pass has its own."""
+        return self
+
     def with_nan_masked(self) -> Source:
         """As targets are read: xarray marks what is missing with NaN."""
         return self

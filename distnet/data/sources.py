@@ -148,10 +148,26 @@ class Concatenated(Source, Named):
         other._join(wanted, is_strict)
         return other
 
-    def with_nan_masked(self) -> Source:
+    def _with_parts(self, parts: list[Source]) -> Self:
+        if all(new is old for new, (old, _) in zip(parts, self._parts, strict=True)):
+            return self
         other = copy.copy(self)
-        other._parts = [(part.with_nan_masked(), name) for part, name in self._parts]
+        other._parts = [(part, name) for part, (_, name) in zip(parts, self._parts, strict=True)]
         return other
+
+    def with_nan_masked(self) -> Self:
+        return self._with_parts([part.with_nan_masked() for part, _ in self._parts])
+
+    def redrawn(self, key: int) -> Source:
+        return self._with_parts([part.redrawn(key + number) for number, (part, _) in enumerate(self._parts)])
+
+    def joints(self) -> np.ndarray:
+        """Where each part starts, and each part of a part, and where the last one ends."""
+        starts = zip(self._edges, self._parts, strict=False)
+        inner = (
+            start + part.joints()[:-1] if isinstance(part, Concatenated) else [start] for start, (part, _) in starts
+        )
+        return np.concatenate([*inner, self._edges[-1:]])
 
     def needs_main_thread(self) -> bool:
         return any(part.needs_main_thread() for part, _ in self._parts)

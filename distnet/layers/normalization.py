@@ -10,8 +10,8 @@ from ..core.arrays import numeric
 from ..core.context import context
 from ..core.layer import Layer, Shapes
 from ..core.names import as_table, names_of
-from ..core.statistics import channel_statistics
 from ..core.tracing import in_model_type
+from ..data.statistics import channel_statistics
 from ..tensor.transforms import stop_gradient
 
 

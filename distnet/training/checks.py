@@ -12,11 +12,11 @@ from ..core.tree import walk
 from ..core.weights import cleared, without_masks
 from ..costs.cost import Cost
 from ..costs.metrics import AnyMetric, Metric, output_of
-from ..costs.weighing import metric_sums
+from ..costs.weighing import for_metrics, metric_sums
 from ..data.dataset import Dataset
 from ..data.parts import Part
 from ..data.sets import DataSets
-from ..tensor.graph import ordered
+from ..tensor.graph import Shape, ordered
 
 _BLOCK_VALUES = 1 << 20
 
@@ -138,8 +138,12 @@ def _check_ids(cost: Cost, dataset: Dataset) -> None:
             outline(cost, dataset.form, [Rows(1, [*row, *dataset.first_row[len(row) :]])], checks_ids=True)
 
 
+def each_shape(shapes: Any) -> tuple[Shape, ...]:
+    return shapes if isinstance(shapes[0], tuple) else (shapes,)
+
+
 def require_one_prediction_each(shapes: Any, form: Form) -> None:
-    outputs = len(shapes) if isinstance(shapes[0], tuple) else 1
+    outputs = len(each_shape(shapes))
     if outputs != form.targets:
         raise ValueError(
             f"metrics compare each output with its targets, but the model has {outputs} and y has {form.targets}"
@@ -153,14 +157,10 @@ def check_metrics(cost: Cost, dataset: Dataset, metrics: dict[str, AnyMetric], s
     for name, metric in metrics.items():
         if isinstance(metric, Metric):
             at = output_of(name, dataset.form.has_several_targets)
-            (y, weights), loss, shape = (
-                pairs[at],
-                losses[at % len(losses)],
-                shapes[at] if isinstance(shapes[0], tuple) else shapes,
-            )
-            prediction = np.full((1, *shape[1:]), 1 / max(2, shape[-1]), cost.parametrized.dtype)
-            metric.start(loss, cleared(y, weights))
-            metric_sums(metric, prediction, y.reshape(loss.target_shape(prediction.shape, y.shape)), weights)
+            loss, shape = losses[at % len(losses)], each_shape(shapes)[at]
+            estimate = np.full((1, *shape[1:]), 1 / max(2, shape[-1]), cost.parametrized.dtype)
+            metric.start(loss, cleared(*pairs[at]))
+            metric_sums(metric, loss.prediction(estimate), *for_metrics(loss, shape, *pairs[at]))
 
 
 def first_non_finite(dataset: Dataset, arrays: Any, numbers: Any, dtype: np.dtype) -> str | None:

@@ -16,12 +16,12 @@ from ..core.tracing import ModelTrace
 from ..core.weights import cleared
 from ..costs.cost import Cost
 from ..costs.metrics import AnyMetric, Metric, output_of
-from ..costs.weighing import function_result, joined_weights, metric_sums
+from ..costs.weighing import for_metrics, function_result, joined_weights, metric_sums
 from ..data.dataset import Dataset
 from ..data.parts import Part
 from ..data.sets import DataSets
 from ..distributed.communicator import Communicator
-from .checks import blame_rows, require_one_prediction_each
+from .checks import blame_rows, each_shape, require_one_prediction_each
 from .inference import BATCH_ROWS, PLAINLY, Inference, Setting
 from .named_inference import sums_over_sets
 
@@ -31,6 +31,7 @@ class _Sums(NamedTuple):
 
     terms: tuple[str, ...]
     are_outputs: bool  # then the cost is the sum of their means
+    shapes: Any  # of the estimates
 
     @property
     def count(self) -> int:
@@ -54,7 +55,7 @@ def _build(cost: Cost, form: Any, has_metrics: bool) -> Build:
         if has_metrics:
             require_one_prediction_each(found.shapes, form)
             outputs += [(each.node, Split(0)) for each in (*members(found.prediction), *members(found.ranking))]
-        return outputs, _Sums(tuple(found.terms), bool(found.outputs))
+        return outputs, _Sums(tuple(found.terms), bool(found.outputs), found.shapes)
 
     return build
 
@@ -97,11 +98,11 @@ class _Metrics:
             if isinstance(metric, Metric):
                 metric.start(self._losses[self._outputs[name]], cleared(*first[self._outputs[name]]))
 
-    def add(self, arrays: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+    def add(self, arrays: list[np.ndarray], outputs: list[np.ndarray], shapes: Any) -> None:
         pairs = weights_of_each(*self._dataset.unpack(arrays)[1:])
-        for at, (y, weights) in enumerate(pairs):
+        for at, (shape, pair) in enumerate(zip(each_shape(shapes), pairs, strict=True)):
             prediction, ranking = outputs[at], outputs[len(pairs) + at]
-            target = y.reshape(self._losses[at].target_shape(prediction.shape, y.shape))  # so that no metric broadcasts
+            target, weights = for_metrics(self._losses[at], shape, *pair)
             for name, metric in self._metrics.items():
                 if isinstance(metric, Metric) and self._outputs[name] == at:
                     found = metric_sums(metric, ranking if metric.ranks_classes else prediction, target, weights)
@@ -139,7 +140,7 @@ def _own_sums(
             raise ValueError(blame)
         sums += outputs[: len(sums)]
         if tally:
-            tally.add(arrays, outputs[len(sums) :])
+            tally.add(arrays, outputs[len(sums) :], scoring.first.form.shapes)
     return sums
 
 

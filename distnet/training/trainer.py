@@ -123,6 +123,7 @@ class Trainer:
     def _turns(self, data: DataSets, communicator: Communicator) -> Turns:
         rank, size, batches = communicator.rank, communicator.size, []
         for dataset in data.sets:
+            dataset.redraw(self._settings.seed, self.optimizer.step, rank * dataset.is_local)
             rows, micro = dataset.rows, self._settings.micro_batch_size or dataset.rows
             batches.append([own_part(dataset, at, min(micro, rows - at), rank, size) for at in range(0, rows, micro)])
         return in_turns(batches)

@@ -132,3 +132,22 @@ def test_ranks_that_run_other_operations_are_refused(call):
     cost = dn.Objective(network(), lambda m, x: (m(x) - m(x).mean(0)) ** 2 if RANK else m(x) ** 2)
     with pytest.raises(dn.MismatchError, match="other operations"):
         call(cost, POINTS)
+
+
+def test_drawn_points_and_windows():
+    def run(**settings):
+        data = {"inside": dn.RandomPoints([-1, 0], [1, 1], 16), "edge": dn.Windows(POINTS, 1)}
+        cost = dn.Objective(network(2), two_sets)
+        with dn.Trainer(cost, dn.SGD(0.1), **settings) as trainer:
+            trainer.step(data)
+        return train(cost, data, validation_data=data, **settings)
+
+    assert_close(run(), run(comm=ALONE))
+
+
+def test_dropout_at_prediction_time():
+    model, x = dn.Sequential(dn.Dropout(0.5)), np.ones((1030, 2), np.float32)
+    expected = dn.predict(model, x, dropout=True, seed=3, comm=ALONE)
+    assert np.array_equal(dn.predict(model, x, dropout=True, seed=3), expected)
+    assert np.array_equal(dn.predict(model, dn.LocalShard(own(x)), dropout=True, seed=3), own(expected))
+    assert dn.evaluate(dn.Cost(model, dn.MSE()), x, expected, dropout=True, seed=3)["loss"] == 0

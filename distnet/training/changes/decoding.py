@@ -84,17 +84,13 @@ class Decoder:
         self._entries, self._arrays, self._roots = objects, arrays, {"known": known, "held": held}
         self._objects: dict[int, Any] = {}
 
-    def apply(self, is_lenient: bool = False) -> list[Place]:
-        """Returns the places that it set. If lenient, it passes over objects that this side lacks."""
+    def apply(self) -> list[Place]:
+        """Returns the places that it set."""
         settings = []
         for number, entry in enumerate(self._entries):  # all are found before any path changes
-            try:
-                item = self._object(number)
-                parts = [(kind, self._value(key), self._value(value)) for kind, key, value in entry.get("parts", ())]
-                settings.append((item, "known" not in entry, parts))
-            except MismatchError:
-                if not is_lenient:
-                    raise
+            item = self._object(number)
+            parts = [(kind, self._value(key), self._value(value)) for kind, key, value in entry.get("parts", ())]
+            settings.append((item, "known" not in entry, parts))
         for item, is_set_in_full, parts in settings:
             if is_set_in_full and isinstance(item, CONTAINERS):
                 item.clear()

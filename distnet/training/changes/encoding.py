@@ -45,11 +45,11 @@ class Encoder:
             if array.flags.c_contiguous:
                 self._viewable[id(owner_of(array))].append(array)
 
-    def add(self, places: Iterable[Place], is_lenient: bool = False) -> None:
-        """What these places of known objects hold now. If lenient, leave out what cannot be carried."""
+    def add(self, places: Iterable[Place]) -> None:
+        """What these places of known objects hold now."""
         for place in places:
             try:
-                self._set(place, is_lenient or self._is_lenient)
+                self._set(place, self._is_lenient)
             except NotCarriedError as error:
                 steps = [] if place.key is None else [(place.kind, place.key)]
                 raise NotCarriedError(

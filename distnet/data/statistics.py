@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data.sources import as_source, read_rows, runs_of
-from .names import as_table
-from .stored import is_instance
+from ..core.names import as_table
+from ..core.stored import is_instance
+from .sources import as_source, read_rows, runs_of
 
 _BLOCK_VALUES = 1 << 20
 _ROUNDINGS_IN_DEVIATION, _ROUNDINGS_IN_RANGE = 2, 16
