@@ -56,6 +56,7 @@ from .layers.recurrent import GRU, LSTM
 from .layers.sequences import LearnedPositions, SinusoidalPositions
 from .layers.shaping import Flatten, Reshape
 from .layers.spectral import SpectralConv
+from .optimizers.lbfgs import LBFGS
 from .optimizers.optimizer import Optimizer
 from .optimizers.rules import LAMB, SGD, Adam, AdamW, RMSprop
 from .optimizers.schedules import CosineDecay, StepDecay, Warmup
@@ -85,6 +86,7 @@ __all__ = [
     "L1",
     "L2",
     "LAMB",
+    "LBFGS",
     "LSTM",
     "MAE",
     "MSE",

@@ -136,7 +136,7 @@ def test_losses_fall_and_scores_rise_and_an_unknown_figure_needs_a_mode():
         *["max"] * 2,
     ]
     with pytest.raises(ValueError, match="whether val_score should fall or rise"):
-        dn.EarlyStopping("val_score")
+        Script(1).fit(dn.EarlyStopping("val_score"))
     with pytest.raises(TypeError, match="monitor must be the name of a figure"):
         dn.EarlyStopping(5)
     with pytest.raises(ValueError, match="factor must be"):

@@ -9,7 +9,7 @@ def test_optional_libraries_are_imported_on_use_and_their_extra_is_named(tmp_pat
         from distnet import *
         import distnet as dn
 
-        optional = ["onnx", "pandas", "matplotlib", "sklearn", "scipy", "tensorboard", "tqdm", "mpi4py"]
+        optional = ["onnx", "pandas", "matplotlib", "sklearn", "scipy", "tensorboard", "mpi4py"]
         assert not sys.modules.keys() & {*optional}, sys.modules.keys() & {*optional}
 
         def train(*callbacks):

@@ -23,7 +23,7 @@ Regularizers = Mapping[str, Sequence[Any]]
 
 def _conditions(optimizer: Optimizer, gradients: Mapping[str, Any], regularizers: Regularizers) -> Any:
     state = [id(array) for arrays in optimizer.state.values() for array in arrays.values()]
-    kind = id(optimizer), optimizer.state_names, optimizer.clip_norm is None
+    kind = id(optimizer), optimizer.form, optimizer._missed_steps, optimizer._frozen_since
     return kind, state, list(gradients), [(name, *each) for name, each in regularizers.items()]
 
 
@@ -38,7 +38,9 @@ class Descent:
         layout = Layout(model)
         self._is_in_place = not layout.has_own_updates and layout.is_plain
         self._optimizer, self._layout, self._pieces = optimizer, layout, []
-        for slot in (slot for slot in layout.slots if slot.name in gradients):
+        slots = [slot for slot in layout.slots if slot.name in gradients]
+        optimizer.begin_training({slot.name: slot.array for slot in slots})
+        for slot in slots:
             weights = slot.array if self._is_in_place else np.array(slot.array, layout.dtype, order="C")
             gradient = aligned_zeros(weights.shape, layout.dtype)
             state = optimizer.state_of(slot.name, weights.shape, layout.dtype)

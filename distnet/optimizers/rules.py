@@ -1,13 +1,13 @@
 """The built-in optimizers. `g` is the mean gradient over the global batch."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.arguments import flag, real_number
-from ..core.function import ParametricFunction
+from ..core.parametrized import Parametrized
 from ..core.tree import matching
 from ..kernels.elementwise import Operand, formula, update
 from ..kernels.functions import flush_tiny, sqrt
@@ -47,8 +47,10 @@ class SGD(Rule):
         nesterov: bool = False,
         *,
         clip_norm: float | None = None,
+        rate_factors: Mapping[str, float] | None = None,
+        average: float | None = None,
     ) -> None:
-        super().__init__(learning_rate, clip_norm=clip_norm)
+        super().__init__(learning_rate, clip_norm=clip_norm, rate_factors=rate_factors, average=average)
         self.momentum = real_number("momentum", momentum, least=0, below=1)
         self.dampening = None if dampening is None else real_number("dampening", dampening, least=0, below=1)
         self.nesterov = flag("nesterov", nesterov)
@@ -97,8 +99,10 @@ class RMSprop(Rule):
         epsilon: float = 1e-8,
         *,
         clip_norm: float | None = None,
+        rate_factors: Mapping[str, float] | None = None,
+        average: float | None = None,
     ) -> None:
-        super().__init__(learning_rate, clip_norm=clip_norm)
+        super().__init__(learning_rate, clip_norm=clip_norm, rate_factors=rate_factors, average=average)
         self.decay = real_number("decay", decay, least=0, below=1)
         self.epsilon = real_number("epsilon", epsilon, least=1e-30)
 
@@ -147,18 +151,22 @@ class Adam(Rule):
         epsilon: float = 1e-8,
         *,
         clip_norm: float | None = None,
+        rate_factors: Mapping[str, float] | None = None,
+        average: float | None = None,
     ) -> None:
-        super().__init__(learning_rate, clip_norm=clip_norm)
+        super().__init__(learning_rate, clip_norm=clip_norm, rate_factors=rate_factors, average=average)
         self.beta_1 = real_number("beta_1", beta_1, least=0, below=1)
         self.beta_2 = real_number("beta_2", beta_2, least=0, below=1)
         self.epsilon = real_number("epsilon", epsilon, least=1e-30)
 
     def coefficients(self) -> Sequence[float]:
-        root = (1 - self.beta_2 ** (self.step + 1)) ** 0.5
-        correction = root / (1 - self.beta_1 ** (self.step + 1))
+        count = self.parameter_step + 1
+        root = (1 - self.beta_2**count) ** 0.5
+        correction = root / (1 - self.beta_1**count)
         return self.weight_decay, self.learning_rate, 1 - self.beta_1, 1 - self.beta_2, correction, self.epsilon * root
 
-    def check_settings(self, model: ParametricFunction) -> None:
+    def check_settings(self, model: Parametrized) -> None:
+        super().check_settings(model)
         for pattern in _globs(self.no_decay):
             matching(model.parameters, pattern, "no_decay")
 
@@ -192,8 +200,12 @@ class AdamW(Adam):
         *,
         no_decay: str | Sequence[str] = (),
         clip_norm: float | None = None,
+        rate_factors: Mapping[str, float] | None = None,
+        average: float | None = None,
     ) -> None:
-        super().__init__(learning_rate, beta_1, beta_2, epsilon, clip_norm=clip_norm)
+        super().__init__(
+            learning_rate, beta_1, beta_2, epsilon, clip_norm=clip_norm, rate_factors=rate_factors, average=average
+        )
         self.weight_decay = real_number("weight_decay", weight_decay, least=0)
         self.no_decay = _globs(no_decay)
 

@@ -13,7 +13,8 @@ from ..kernels.elementwise import Summed, assign, identity, multiply, update
 from ..kernels.runtime.tape import Tape, empty, host
 from ..kernels.runtime.workspace import Workspace, aligned_zeros
 from ..kernels.totals import square, total
-from .optimizer import Optimizer, Rule
+from .average import AVERAGE, trace_average
+from .optimizer import Optimizer, Pace, Rule
 
 
 @dataclass
@@ -54,8 +55,10 @@ class Updater:
     ) -> None:
         self._optimizer, self._sum_over_owners = optimizer, sum_over_owners
         self._rule = optimizer if isinstance(optimizer, Rule) and _is_a_rule(optimizer) else None
-        count = 1 + (len(self._rule.coefficients()) if self._rule else 0)
-        self._numbers, self._pack = np.zeros(count, dtype), struct.Struct(f"{count}{dtype.char}").pack_into
+        count = 1 + len(self._coefficients())
+        paces = {optimizer.pace_of(piece.name) for piece in pieces}
+        self._numbers = {pace: np.zeros(count, dtype) for pace in paces}  # the gradient's scale, and the coefficients
+        self._pack, self._usual_pace = struct.Struct(f"{count}{dtype.char}").pack_into, Pace()
         self._squares, self._one = np.zeros(1), np.ones((), dtype)
         self._norm, self._step = Tape(Workspace()), Tape(Workspace())
         self._failure: BaseException | None = None
@@ -72,6 +75,12 @@ class Updater:
         with self._step.recording(run=False):
             for piece in pieces:
                 self._trace(piece)
+
+    def _coefficients(self) -> Sequence[float]:
+        """The share of the weights that their average takes in, and then the rule's."""
+        decay = self._optimizer.average
+        intake = 1 - decay if decay and self._optimizer.parameter_step else 1.0
+        return intake, *(self._rule.coefficients() if self._rule else ())
 
     def _record_undoing(self, arrays: list[np.ndarray]) -> None:
         self._copies = [(array, aligned_zeros(array.shape, array.dtype)) for array in arrays]
@@ -96,7 +105,12 @@ class Updater:
             self._norm.replay()
             norm = scale * math.sqrt(self._sum_over_owners(float(self._squares[0])))
             scale *= min(1, limit / (norm + 1e-6))
-        self._pack(self._numbers.data, 0, scale, *(self._rule.coefficients() if self._rule else ()))
+        for pace, numbers in self._numbers.items():
+            if pace == self._usual_pace:
+                self._pack(numbers.data, 0, scale, *self._coefficients())
+            else:
+                with self._optimizer.at_pace(pace):
+                    self._pack(numbers.data, 0, scale, *self._coefficients())
         if not self._may_fail:
             return self._step.replay()
         self._keep.replay()
@@ -113,7 +127,9 @@ class Updater:
         self._undo.replay()
 
     def _trace(self, piece: Piece) -> None:
-        scale, *coefficients = (self._numbers[index, ...] for index in range(len(self._numbers)))
+        pace = self._optimizer.pace_of(piece.name)
+        numbers, state = self._numbers[pace], {key: piece.state[key] for key in self._optimizer.state_names}
+        scale, intake, *coefficients = (numbers[index, ...] for index in range(len(numbers)))
         gradient, may_fail = piece.terms, runs_users_code(self._optimizer, piece.regularizers)
         if piece.regularizers or not self._rule:
             update(multiply, (piece.gradient,), gradient, scale)
@@ -121,18 +137,20 @@ class Updater:
         for regularizer in piece.regularizers:
             regularizer.trace_gradient(piece.weights, piece.gradient)
         if self._rule:
-            self._rule.trace(piece.name, piece.weights, gradient, scale, list(piece.state.values()), coefficients)
+            self._rule.trace(piece.name, piece.weights, gradient, scale, list(state.values()), coefficients)
         else:
-            host(lambda: self._run_users_update(piece))
+            host(lambda: self._run_users_update(piece, dict(state), pace))
         for regularizer in piece.regularizers:
             regularizer.trace_projection(piece.weights)
+        if self._optimizer.average is not None:
+            trace_average(piece.state[AVERAGE], piece.weights, intake)
         if may_fail:
             checksum = total(identity, piece.weights, empty((1,), np.float64))
             host(lambda: None if math.isfinite(checksum[0]) else self._refuse(piece))
 
-    def _run_users_update(self, piece: Piece) -> None:
-        state = dict(piece.state)
-        returned: Any = self._optimizer.update(piece.weights, piece.gradient, state)  # type: ignore[func-returns-value]
+    def _run_users_update(self, piece: Piece, state: dict[str, np.ndarray], pace: Pace) -> None:
+        with self._optimizer.at_pace(pace):
+            returned: Any = self._optimizer.update(piece.weights, piece.gradient, state)  # type: ignore[func-returns-value]
         if returned is not None and returned is not piece.weights:
             raise TypeError(f"{type(self._optimizer).__name__}.update must change weights in place and return nothing")
         for key, array in state.items():

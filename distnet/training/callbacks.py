@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..core.arguments import choice, flag, real_number, whole_number
@@ -12,8 +12,9 @@ from ..formats import container
 from ..formats.model_file import arrays_of, load, model_tensors, save, set_arrays
 from .state import State
 
-HOOKS = ("on_start", "on_validation", "on_end", "on_error")
+HOOKS = ("on_start", "on_step", "on_validation", "on_end", "on_error")
 _HOOK_LIKE = re.compile(r"^(on|before|after)[_A-Z]|^(epoch|train|training|batch|step|validation)_(begin|start|end)$")
+_ENDINGS = {"max": ("accuracy", "r2"), "min": ("loss", "mae", "mse", "error")}  # of figures, by their best
 HookFunctions = dict[str, list[Callable[[State], Any]]]
 
 
@@ -23,14 +24,20 @@ class Callback:
     def on_start(self, state: State) -> None:
         """Before the first step of a run, and again when it resumes."""
 
+    def on_step(self, state: State) -> bool | None:
+        """After each step, whose loss is `state.metrics["loss"]`. Return true to stop."""
+
     def on_validation(self, state: State) -> bool | None:
-        """After each validation. Return true to stop."""
+        """After each validation. Figures put in `state.metrics` are recorded. Return true to stop."""
 
     def on_end(self, state: State) -> None:
         """When the run has finished, but not when it is interrupted."""
 
     def on_error(self, state: State) -> None:
         """When an exception ends the run, such as Ctrl-C or `NonFiniteError`, after any checkpoint is saved."""
+
+    def _turn(self, state: State) -> int:
+        return 0
 
 
 def hook_functions(callbacks: Any, validation_callback: Any) -> HookFunctions:
@@ -76,27 +83,56 @@ def is_distnets_own(function: Any) -> bool:
     return type(getattr(function, "__self__", None)).__module__.startswith("distnet.")
 
 
+def in_order_of_need(functions: list[Callable[[State], Any]], hook: str, state: State) -> list[Callable[[State], Any]]:
+    """Monitors of a callback's figure, and then logs, wait for the hooks that may give one."""
+
+    def turn(function: Any) -> int:
+        owner = getattr(function, "__self__", None)
+        return owner._turn(state) if isinstance(owner, Callback) else 0
+
+    return sorted(functions, key=turn) if hook == "on_validation" else functions
+
+
 class _Monitor(Callback):
-    """`mode` says whether "min" or "max" is best. By default losses and errors fall and scores rise."""
+    """`mode` says whether "min" or "max" is best. By default losses, their terms and errors fall and scores rise."""
 
     def __init__(self, monitor: str, mode: str | None, min_delta: float = 0.0) -> None:
         if not isinstance(monitor, str):
             raise TypeError(f'monitor must be the name of a figure, such as "val_loss", not {monitor!r}')
         self.monitor, self.min_delta = monitor, real_number("min_delta", min_delta, least=0)
-        known = {"max": ("accuracy", "r2"), "min": ("loss", "mae", "mse", "error")}
-        mode = mode or next((best for best, endings in known.items() if monitor.endswith(endings)), None)
-        self.mode = choice(f"mode, which says whether {monitor} should fall or rise,", mode, known)
+        name = re.sub(r"_\d+$", "", monitor)  # without the number of an output
+        self.mode = mode or next((best for best, endings in _ENDINGS.items() if name.endswith(endings)), None)
+        if self.mode:
+            self._check_mode()
+
+    def _check_mode(self) -> None:
+        choice(f"mode, which says whether {self.monitor} should fall or rise,", self.mode, _ENDINGS)
 
     @property
     def _key(self) -> str:
         return f"{type(self).__name__} {self.monitor}"
 
     def on_start(self, state: State) -> None:
-        if self.monitor not in state.figures:
-            raise ValueError(
-                f"{type(self).__name__} monitors {self.monitor!r}, but this run's figures are "
-                f"{', '.join(state.figures)}; name one of them, or pass validation_data and metrics"
-            )
+        if self.monitor not in state.figures and not state._has_users_hooks:
+            raise self._unknown_figure(state.figures)
+        if self.mode is None and {self.monitor, self.monitor.removeprefix("val_")} & {*state.terms}:
+            self.mode = "min"
+        self._check_mode()
+
+    def _unknown_figure(self, figures: Iterable[str]) -> ValueError:
+        return ValueError(
+            f"{type(self).__name__} monitors {self.monitor!r}, but this run's figures are {', '.join(figures)}; name "
+            "one of them, pass validation_data and metrics, or put it in state.metrics by the first validation"
+        )
+
+    def _turn(self, state: State) -> int:
+        return int(self.monitor not in state.figures)
+
+    def _has_figure(self, state: State) -> bool:
+        """A callback may give its figure at only some validations."""
+        if self.monitor not in state.metrics and not any(self.monitor in row for row in state.history.validations):
+            raise self._unknown_figure(state.metrics)
+        return self.monitor in state.metrics
 
     def _observe(self, state: State) -> dict[str, Any]:
         """The best value so far, its epoch, and the validations `since`."""
@@ -145,6 +181,8 @@ class EarlyStopping(_Monitor):
         self.restore_best_weights = flag("restore_best_weights", restore_best_weights)
 
     def on_validation(self, state: State) -> bool:
+        if not self._has_figure(state):
+            return False
         since = self._observe(state)["since"]
         if since == 0 and self.restore_best_weights:
             state.snapshots[self._key] = {name: array.copy() for name, array in arrays_of(state.trainable).items()}
@@ -177,6 +215,8 @@ class ReduceOnPlateau(_LastingMonitor):
         self.min_rate = real_number("min_rate", min_rate, least=0)
 
     def on_validation(self, state: State) -> None:
+        if not self._has_figure(state):
+            return
         record, rate = self._observe(state), state.optimizer.learning_rate
         if record["since"] >= max(1, self.patience):
             record["since"] = 0
@@ -214,5 +254,5 @@ class SaveBest(_LastingMonitor):
             return None
 
     def on_validation(self, state: State) -> None:
-        if self._observe(state)["since"] == 0:
+        if self._has_figure(state) and self._observe(state)["since"] == 0:
             save(state.model, self.path)

@@ -25,6 +25,7 @@ from .replica import Replica
 from .same_run import SameRun
 from .state import State, Tally, from_json, to_json
 
+_GROUPS = ("optimizer", "whole optimizer", "snapshots", "changes", "loss")  # of the arrays beside the model's
 _DEFAULT_SECONDS = 300
 _TIMED_SHARE, _EPOCH_END_SHARE = 0.01, 0.005  # of a run, that saves which nobody asked for may take
 _GUESSED_BYTES_A_SECOND = 2e8  # until a save has been timed
@@ -45,7 +46,7 @@ class Checkpoints:
         self._same_run = SameRun(plan, self.path, communicator)
         self._saved: tuple[int, int] | None = None  # the step and the last validated step in the newest file
         weight_bytes = sum(array.nbytes for array in plan.cost.trainable.parameters.values())
-        self._schedule_next_save(weight_bytes * (1 + len(plan.optimizer.state_names)) / _GUESSED_BYTES_A_SECOND)
+        self._schedule_next_save(weight_bytes * (1 + len(plan.optimizer.kept_names)) / _GUESSED_BYTES_A_SECOND)
 
     def _schedule_next_save(self, save_seconds: float) -> None:
         interval = max(_DEFAULT_SECONDS, save_seconds / _TIMED_SHARE) if self._every is None else self._every
@@ -69,11 +70,12 @@ class Checkpoints:
         self._communicator.begin(f"the checkpoint after step {state.step} of fit")
         replica.synchronize()
         replica.store()
-        optimizer_state = replica.shares.whole_state()
         terms = self._communicator.all_gather(tally.epoch_terms) if tally.epoch_terms else []
-        self._communicator.on_first_rank(
-            lambda: self._write(state, replace(tally, epoch_terms={}), terms, optimizer_state)
-        )
+        with replica.averaging.shown():
+            optimizer_state = replica.averaging.with_trained(replica.shares.whole_state())
+            self._communicator.on_first_rank(
+                lambda: self._write(state, replace(tally, epoch_terms={}), terms, optimizer_state)
+            )
         self._saved = state.step, tally.reviewed_step
         self._schedule_next_save(perf_counter() - start)
 
@@ -81,8 +83,10 @@ class Checkpoints:
         model_description, tensors = model_content(self._plan.cost.parametrized)
         of_loss = {name: array for name, array in arrays_of(state.trainable).items() if name not in tensors}
         changes, changed_arrays = self.changes.saved()
+        counts, of_all_parameters = state.optimizer.saved()
         groups = {
             "optimizer": optimizer_state,
+            "whole optimizer": {"arrays": of_all_parameters},
             "snapshots": state.snapshots,
             "changes": {"arrays": changed_arrays},
             "loss": {"arrays": of_loss},
@@ -91,7 +95,6 @@ class Checkpoints:
         tensors |= {
             f"{RUN_PREFIX}{group}/{outer}/{inner}": groups[group][outer][inner] for group, outer, inner in index
         }
-        optimizer = state.optimizer
         run = {
             "tally": asdict(tally),
             "terms": terms,
@@ -100,7 +103,7 @@ class Checkpoints:
             "memory": state.memory,
             "metrics": state.metrics,
             "epoch": state.epoch,
-            "optimizer": {"step": optimizer.step, "epoch": optimizer.epoch, "position": optimizer.position},
+            "optimizer": counts,
             "history": packed_history.pack(state.history, tensors),
         }
         self._folder.write(
@@ -133,12 +136,12 @@ class Checkpoints:
 
     def _apply(self, state: State, description: dict[str, Any], tensors: Tensors) -> Tally:
         optimizer = state.optimizer
-        groups: dict[str, dict[str, Tensors]] = {"optimizer": {}, "snapshots": {}, "changes": {}, "loss": {}}
+        groups: dict[str, dict[str, Tensors]] = {name: {} for name in _GROUPS}
         with self._reading():
             run = from_json(description["run"])
             for group, outer, inner in run["arrays"]:
                 groups[group].setdefault(outer, {})[inner] = tensors[f"{RUN_PREFIX}{group}/{outer}/{inner}"]
-            step, epoch, position = (run["optimizer"][name] for name in ("step", "epoch", "position"))
+            position = run["optimizer"]["position"]
             if position and position["order"][:4] == self._plan.order[:4]:
                 position["order"] = self._plan.order  # the data was compared, and may differ in its rounding
             weights = model_tensors(tensors) | groups["loss"].get("arrays", {})
@@ -153,7 +156,8 @@ class Checkpoints:
         self.changes.restore(run.get("changes"), groups["changes"].get("arrays", {}))  # a new layer may be among them
         set_arrays(state.trainable, weights)
         set_input_names(self._plan.cost.parametrized, description)
-        optimizer.step, optimizer.epoch, optimizer.position = step, epoch, position
+        with self._reading():
+            optimizer.restore(run["optimizer"], groups["whole optimizer"].get("arrays", {}))
         optimizer.state.clear()
         optimizer.state.update(groups["optimizer"])
         state.history, state.memory, state.metrics, state.epoch = seen

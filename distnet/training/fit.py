@@ -23,7 +23,7 @@ from .identity import forget_loading
 from .interrupts import Interrupts
 from .loop import Loop
 from .plan import Plan, validation_sets
-from .replica import StepSettings
+from .settings import StepSettings
 from .state import State, Tally
 from .trainer import take_over
 
@@ -74,7 +74,7 @@ def fit(
                 cost=instance("cost", cost, Cost, "dn.Cost(model, dn.MSE())"),
                 optimizer=instance("optimizer", optimizer, Optimizer, "dn.Adam()"),
                 settings=StepSettings(seed, micro_batch_size, precision, strategy, compression, sync_every).checked(
-                    cost
+                    cost, optimizer
                 ),
                 data=(data := data_for(cost, x, y, sample_weight)),
                 validation=validation_sets(validation_data, cost, data),
@@ -87,8 +87,15 @@ def fit(
                 transform=transform,
             )
             hooks, progress = hook_functions(callbacks, validation_callback), flag("progress", progress)
-            if epochs is None and max_steps is None and not hooks["on_validation"] and communicator.rank == 0:
+            if (
+                epochs is None
+                and max_steps is None
+                and not (hooks["on_validation"] or hooks["on_step"])
+                and communicator.rank == 0
+            ):
                 raise ValueError("nothing would end this run; give epochs, max_steps or a validation_callback")
+            if hooks["on_step"] and sync_every is not None:
+                raise ValueError("on_step needs one model after each step, which sync_every gives up; leave one out")
             if metrics and validation_data is None:
                 raise ValueError("metrics are computed on validation_data; give some")
             _check_outputs(checkpoint, timeline, time_limit=time_limit, checkpoint_every=checkpoint_every)
@@ -116,6 +123,7 @@ def fit(
             loop.run()
         if checkpoints:
             checkpoints.note_finished()
+        state.history.first_step = tally.first_step
         return state.history
 
 

@@ -1,10 +1,22 @@
 """What `fit` returns."""
 
+import math
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from ..core.extras import import_extra
 from .profile import PHASES
+
+
+def _extend(table: dict[str, list[Any]], more: Mapping[str, list[Any]]) -> None:
+    """A column has NaN for the epochs that lack its figure."""
+    before, added = (len(next(iter(each.values()), ())) for each in (table, more))
+    for name in more:
+        if name not in table:
+            table[name] = [math.nan] * before
+    for name, column in table.items():
+        column += more[name] if name in more else [math.nan] * added
 
 
 class History(dict[str, list[Any]]):
@@ -12,7 +24,10 @@ class History(dict[str, list[Any]]):
 
     `profile` maps each phase of a step to its seconds in each epoch, and names the slowest rank.
     `validations` has the figures of every validation, with its `"epoch"` and `"step"`.
+    `first + second` is one history of two calls of `fit`, whose epochs and steps go on counting.
     """
+
+    first_step = 0  # the steps that the optimizer had taken before
 
     def __init__(self, epochs: Any = (), profile: Any = (), validations: Any = ()) -> None:
         super().__init__(epochs)
@@ -21,8 +36,29 @@ class History(dict[str, list[Any]]):
 
     def record(self, metrics: dict[str, Any], profile: dict[str, Any]) -> None:
         for table, row in ((self, metrics), (self.profile, profile)):
-            for name, value in row.items():
-                table.setdefault(name, []).append(value)
+            _extend(table, {name: [value] for name, value in row.items()})
+
+    def amend(self, figures: Mapping[str, Any], ends_epoch: bool) -> None:
+        """Add figures to the latest validation, and to the epoch that it ended."""
+        self.validations[-1].update(figures)
+        for name, value in figures.items() if ends_epoch else ():
+            if name not in self:
+                self[name] = [math.nan] * len(self["loss"])
+            self[name][-1] = value
+
+    def __add__(self, later: History) -> History:
+        if not isinstance(later, History):
+            return NotImplemented
+        epochs = steps = 0
+        if self.validations:
+            epochs, steps = self.epochs.stop - later.epochs.start, self.validations[-1]["step"] - later.first_step
+        rows = [row | {"epoch": row["epoch"] + epochs, "step": row["step"] + steps} for row in later.validations]
+        joined = History(validations=[*map(dict, self.validations), *rows])
+        joined.first_step = (self if self.validations else later).first_step
+        for part in (self, later):
+            _extend(joined, part)
+            _extend(joined.profile, part.profile)
+        return joined
 
     @property
     def epochs(self) -> range:
@@ -44,4 +80,4 @@ class History(dict[str, list[Any]]):
         import_extra("matplotlib", "plot", "History.plot")
         from .plots import plot_history
 
-        return plot_history(self, path)
+        return plot_history(self.validations, self.epochs, self.profile, path)

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from ..costs.regularizers import checked_regularizers
 from ..distributed.communicator import on_every_rank
 from ..distributed.forks import ending_children
 from ..formats.model_file import arrays_of
-from .callbacks import HookFunctions, is_distnets_own
+from .callbacks import HookFunctions, in_order_of_need, is_distnets_own
 from .changes.data import DataWatch
 from .changes.encoding import Encoder
 from .changes.parts import ATTRIBUTE
@@ -23,7 +23,7 @@ from .changes.watch import Watch, out_of_reach, read_only
 from .plan import Plan
 from .replica import Replica
 from .rivals import score_rival
-from .state import State, to_json
+from .state import State, new_figures, to_json
 
 _RATE = ("_rate", "_schedule")  # each step reads them anew
 
@@ -31,6 +31,7 @@ _RATE = ("_rate", "_schedule")  # each step reads them anew
 class Outcome(NamedTuple):
     stops: bool = False
     changed_data: bool = False
+    figures: Mapping[str, Any] = {}  # that callbacks put in `state.metrics`
 
 
 class _Request(NamedTuple):
@@ -73,9 +74,13 @@ class Hooks:
         self._ignored = locked | set(map(id, (*large, *self._data.reach.sealed)))
         self._are_built_in = {hook: all(map(is_distnets_own, listed)) for hook, listed in self._functions.items()}
         self._process = os.getpid()
+        self._state._has_users_hooks = not (self._are_built_in["on_step"] and self._are_built_in["on_validation"])
 
     def _find_weights(self) -> set[int]:
         return set(map(id, arrays_of(self._plan.cost.trainable).values()))
+
+    def has(self, hook: str) -> bool:
+        return hook in self._present
 
     def run(self, hook: str) -> Outcome:
         """What a callback changed before it raised also reaches every rank."""
@@ -140,7 +145,12 @@ class Hooks:
         if self._record:
             self._record.note(others, watch.reach)
         return _Report(
-            Outcome(stops, changed_data), parcel, changed_weights, changed_more, self._failure is not None, not is_light
+            Outcome(stops, changed_data, self._figures),
+            parcel,
+            changed_weights,
+            changed_more,
+            self._failure is not None,
+            not is_light,
         )
 
     def _call_functions(self, hook: str, locked: list[np.ndarray]) -> bool:
@@ -148,12 +158,15 @@ class Hooks:
         state, optimizer, stops = self._state, self._plan.optimizer, False
         self._state_watch: Watch | None = None
         optimizer._before_state_is_read, state._scorer = self._fetch_state, lambda rival: self._ask("_score", rival)
+        self._figures, figures_before = dict[str, Any](), dict(state.metrics)
         try:
             if vars(optimizer).get("state") in self._held:
                 self._fetch_state()
             with read_only(locked):
-                for function in self._functions[hook]:
+                for function in in_order_of_need(self._functions[hook], hook, state):
                     stops |= _verdict(function, state)
+            if hook in ("on_step", "on_validation"):
+                self._figures = new_figures(state.metrics, figures_before)
         except (Exception, KeyboardInterrupt) as error:
             self._failure = error
         finally:

@@ -37,7 +37,10 @@ class _Log(Callback):
 
     def on_validation(self, state: State) -> None:
         with self._file.open("ab") as file:
-            file.write(self._encode(state.history.validations[-1], None))
+            file.write(self._encode(state.history.validations[-1] | state.metrics, None))
+
+    def _turn(self, state: State) -> int:
+        return 2
 
     def _read(self) -> Records:
         raise NotImplementedError

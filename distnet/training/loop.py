@@ -13,6 +13,7 @@ from ..data.parts import Turns
 from ..data.transform import transformed
 from ..distributed.communicator import Communicator, is_on_every_rank, on_every_rank
 from ..distributed.strategies.strategy import LOSS, SAVE, STOP, WEIGHT
+from ..optimizers.lbfgs import LBFGS
 from .callbacks import HookFunctions
 from .checkpoints import Checkpoints
 from .ctrl_c import CtrlC
@@ -40,6 +41,8 @@ class Loop:
                 totals = self._step(turns)
                 self._ctrl_c.is_in_step = False
                 tally.owes_review = self._place == 0 or (every is not None and optimizer.step % every == 0)
+                if self._has_step_hook:
+                    self._after_step(totals)
                 if totals[STOP]:
                     self._save_and_exit(checkpoints) if checkpoints else self._ctrl_c.end_run()
                 if tally.owes_review:
@@ -54,6 +57,7 @@ class Loop:
         if self._place and tally.epoch_weight and not tally.is_stopped:
             self._review(ends_epoch=True)
         self._feed.wait()
+        self._replica.averaging.show()
         self._hooks.run("on_end")
 
     def __init__(
@@ -76,9 +80,16 @@ class Loop:
         self._steps = self._rows = 0  # in this call of `fit`
 
         settings, is_plain = plan.settings, plan.transform is None
+
+        def shuffles(rows: int, batch_size: int) -> bool:
+            """On one unchanging batch, a step of L-BFGS starts from the last pass of the step before."""
+            return plan.shuffle and not (isinstance(plan.optimizer, LBFGS) and batch_size >= rows)
+
         streams = [() if number == plan.lead else (name,) for number, name in enumerate(plan.data.names or [""])]
         orders = [
-            Order(dataset, size, settings.seed, plan.shuffle, communicator.rank, communicator.size, stream)
+            Order(
+                dataset, size, settings.seed, shuffles(dataset.rows, size), communicator.rank, communicator.size, stream
+            )
             for dataset, size, stream in zip(plan.data.sets, plan.batch_sizes, streams, strict=True)
         ]
         gathers = [transform is None for transform in plan.transforms]
@@ -89,6 +100,7 @@ class Loop:
             self._replica.follow_changes()
         self._replica.profile.events = None if timeline is None else []
         self._hooks = Hooks(hooks, plan, self._replica, state, checkpoints.changes if checkpoints else None)
+        self._has_step_hook = self._hooks.has("on_step")
         self._reviewer = Review(plan, self._replica, self._hooks, state, tally)
         last_epoch = None if plan.epochs is None else int(self._last_epoch)
         self._progress = Progress(shows_progress and communicator.rank == 0, self._steps_left(), last_epoch)
@@ -161,6 +173,11 @@ class Loop:
             for each in described
         ]
 
+    def _after_step(self, totals: list[float]) -> None:
+        self._feed.wait()
+        self._follow(self._reviewer.after_step(totals[LOSS] / totals[WEIGHT] if totals[WEIGHT] else 0.0))
+        self._tally.owes_review |= self._tally.is_stopped
+
     def _vote(self, status: np.ndarray) -> None:
         if self._checkpoints:
             self._checkpoints.vote(status, ends_epoch=self._place + self._batch_size >= self._epoch_rows)
@@ -229,4 +246,5 @@ class Loop:
         if not are_ranks_in_step:
             return self._hooks.run_alone("on_error")
         self._replica.synchronize()
+        self._replica.averaging.show()
         self._hooks.run("on_error")

@@ -24,7 +24,7 @@ def pack(history: History, tensors: Tensors) -> list[Any]:
         return {name: column(f"{title}/{name}", values) for name, values in columns.items()}
 
     rows: Any = history.validations
-    if len(rows) > _MOST_AS_TEXT and set(map(len, rows)) == {len(rows[0])}:
+    if len(rows) > _MOST_AS_TEXT and all(row.keys() == rows[0].keys() for row in rows):
         rows = table("validations", {name: [row[name] for row in rows] for name in rows[0]})
     return [table("epochs", history), table("profile", history.profile), rows]
 

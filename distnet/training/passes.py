@@ -1,7 +1,7 @@
 """Forward and backward over this rank's rows of a batch, into the strategy's buffers."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from ..compile import place
 from ..compile.lowering import Hooks
 from ..compile.lowering.products import multiply
-from ..compile.program import Program
+from ..compile.program import Program, leaves
 from ..compile.rows import PARTIAL
 from ..core.running import Request, Runner, Traced
 from ..core.tracing import Mode, ModelTrace, Rows, is_eager
@@ -35,7 +35,7 @@ _MOST_PASSES = 32
 _TRAINING = Mode(training=True, updates_buffers=True)
 
 
-class _Pass:
+class Pass:
     """The program for one share of one shape of batch. Its outputs are the sums, the gradients and the buffers."""
 
     def __init__(
@@ -70,6 +70,7 @@ class _Pass:
             places = [*destinations, *(None for _ in traced.buffers)]
             hooks = Hooks(communicator.sum_in_place, takes_product)
             self.program = Program(graph, runner.workspace, given, places, hooks, on_output)
+        self._graph, self._calls_python = graph, compiled.calls_python
         if self.factors and self.factors.pairs:
             self.factors.record(runner.workspace)
         else:
@@ -81,6 +82,12 @@ class _Pass:
                 for number, table in enumerate(tables):
                     if (target := self.program.inputs.get((place.DATA, data_set, number))) is not None:
                         take_rows(table, self._numbers[data_set], target)
+
+    @cached_property
+    def reads(self) -> list[np.ndarray] | None:
+        """All that decides its result, unless it calls Python."""
+        labels = (leaf.setting for leaf in leaves(self._graph) if leaf.setting[0] != place.PARTIAL)
+        return None if self._calls_python else [self.program.inputs[label] for label in labels]
 
     def load(self, parts: Sequence[Part]) -> None:
         gathers = False
@@ -113,7 +120,7 @@ class Passes:
         self.weights: dict[Any, np.ndarray] = {}
         self.terms: dict[str, np.ndarray] = {}  # this rank's sums in the last step
         self._arrays: list[int] = []
-        self._ready: dict[Any, tuple[Traced, _Pass]] = {}
+        self._ready: dict[Any, tuple[Traced, Pass]] = {}
         self._is_eager = is_eager()
 
     def term(self, name: str) -> np.ndarray:
@@ -169,7 +176,7 @@ class Passes:
             adopt_first_ranks_values(self._cost.estimator, self.strategy.communicator, left_alone)
         return self._values.applied(batch, traced)
 
-    def _prepare(self, key: Any, data: DataSets, turns: Turns, turn: int, batch_rows: int) -> tuple[Traced, _Pass]:
+    def _prepare(self, key: Any, data: DataSets, turns: Turns, turn: int, batch_rows: int) -> tuple[Traced, Pass]:
         parts, is_first, is_last = turns[turn], turn == 0, turn == len(turns) - 1
         rows = self._rows(data, parts, are_all=self._is_eager)
         traced = self._trace(data, _form(data, turns, turn, batch_rows), rows, batch_rows, is_first)
@@ -179,7 +186,7 @@ class Passes:
         if share not in programs:
             if len(programs) >= _MOST_PASSES:
                 programs.clear()
-            programs[share] = _Pass(self, traced, data, parts, is_first, is_last)
+            programs[share] = Pass(self, traced, data, parts, is_first, is_last)
         if len(self._ready) >= _MOST_PASSES * len(turns):
             self._ready = {}
         self._ready[key] = traced, programs[share]
@@ -191,7 +198,10 @@ class Passes:
         self.runner.place.set_run(self._key, self.strategy.communicator.rank == 0)
         self.look_again()
 
-    def run(self, data: DataSets, turns: Turns, batch_rows: int, step: int) -> None:
+    def run(
+        self, data: DataSets, turns: Turns, batch_rows: int, step: int, on_loaded: Callable[[Pass], bool] | None = None
+    ) -> None:
+        """`on_loaded` sees each pass with its inputs in place, and says whether to run it."""
         if len(data.sets) != self._data_sets:
             self._make_room(len(data.sets))
         where, last = self.runner.place, len(turns) - 1
@@ -208,6 +218,8 @@ class Passes:
             program = chosen.program
             program.set_constants(traced.constants)
             chosen.load(parts)
+            if on_loaded and not on_loaded(chosen):
+                continue
             self.strategy.use(chosen.factors)
             loaded = perf_counter()
             program.tapes[0].replay()

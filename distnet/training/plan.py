@@ -20,7 +20,7 @@ from ..optimizers.optimizer import Optimizer
 from .checks import check_data, check_metrics, data_for, first_non_finite, remember_names, require_rows
 from .identity import settings_of_ranks, shared_by_ranks
 from .inference import BATCH_ROWS
-from .replica import StepSettings
+from .settings import StepSettings
 
 
 def validation_sets(given: Any, cost: Cost, training: DataSets) -> DataSets | None:

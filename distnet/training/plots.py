@@ -3,7 +3,7 @@
 import os
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -11,9 +11,6 @@ from matplotlib.ticker import MaxNLocator
 
 from ..formats.container import write_atomically
 from .profile import PHASES
-
-if TYPE_CHECKING:
-    from .history import History
 
 _PANEL_INCHES, _MOST_MARKERS, _RANGE_FOR_LOG_SCALE = (4.4, 3.1), 40, 30
 
@@ -32,14 +29,17 @@ class _Figure(Figure):
         return buffer.getvalue()
 
 
-def plot_history(history: History, path: str | os.PathLike[str] | None) -> Figure:
-    rows = history.validations
+def plot_history(
+    rows: list[dict[str, Any]], epochs: range, profile: dict[str, list[Any]], path: str | os.PathLike[str] | None
+) -> Figure:
     if not rows:
         raise ValueError("the history is empty, since no epoch was trained")
-    numbers = [name for name, value in rows[-1].items() if isinstance(value, int | float)]
-    metrics = [name for name in numbers if name.startswith("val_") and name != "val_loss"]
-    panels: dict[str, list[str]] = {"loss": [name for name in ("loss", "val_loss") if name in numbers]}
-    panels |= {name: [name] for name in (*metrics, "learning_rate")}
+    numbers = {name: None for row in rows for name, value in row.items() if isinstance(value, int | float)}
+    panels: dict[str, list[str]] = {"loss": []}
+    for name in (name for name in numbers if name not in ("epoch", "step", "learning_rate")):
+        in_training = name.removeprefix("val_")
+        panels.setdefault(in_training if in_training in numbers else name, []).append(name)
+    panels["learning_rate"] = ["learning_rate"]
 
     columns = 2 if len(panels) == 3 else 3
     lines = -(-(len(panels) + 1) // columns)
@@ -52,7 +52,7 @@ def plot_history(history: History, path: str | os.PathLike[str] | None) -> Figur
         figure = _Figure(**settings)
     for place, (title, names) in enumerate(panels.items(), 1):
         _draw_curves(figure.add_subplot(lines, columns, place), title, names, rows)
-    _draw_time(figure.add_subplot(lines, columns, len(panels) + 1), history)
+    _draw_time(figure.add_subplot(lines, columns, len(panels) + 1), epochs, profile)
     if path is not None:
         write_atomically(path, figure.rendered(Path(path).suffix[1:] or "png"))
     return figure
@@ -85,11 +85,11 @@ def _draw_curves(axes: Any, title: str, names: list[str], rows: list[dict[str, A
     _label(axes, title, across)
 
 
-def _draw_time(axes: Any, history: History) -> None:
-    edges, below = np.arange(history.epochs.start, history.epochs.stop + 1) - 0.5, np.zeros(len(history.epochs))
-    total = sum(sum(history.profile.get(phase, ())) for phase in PHASES)
+def _draw_time(axes: Any, epochs: range, profile: dict[str, list[Any]]) -> None:
+    edges, below = np.arange(epochs.start, epochs.stop + 1) - 0.5, np.zeros(len(epochs))
+    total = sum(sum(profile.get(phase, ())) for phase in PHASES)
     for phase in PHASES if total else ():
-        seconds = np.array(history.profile[phase])
+        seconds = np.array(profile[phase])
         axes.stairs(below + seconds, edges, baseline=below, fill=True, label=f"{phase} {seconds.sum() / total:.0%}")
         below = below + seconds
     if total:

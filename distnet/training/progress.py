@@ -18,10 +18,25 @@ def _figures(metrics: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
 
 
-def _tqdm() -> Any:
-    from tqdm import tqdm  # only rank 0 pays for the import
+def _count(number: float) -> str:
+    """With three digits, as in 1.25M."""
+    for prefix in ("", "k", "M", "G"):
+        if number < 999.5 or prefix == "G":
+            break
+        number /= 1000
+    return f"{number:#.3g}".rstrip(".") + prefix
 
-    return tqdm
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:" * bool(hours) + f"{minutes:02}:{seconds:02}"
+
+
+def _bar(share: float, width: int, is_plain: bool) -> str:
+    blocks = " #" if is_plain else " ▏▎▍▌▋▊▉█"
+    full, part = divmod(int(share * width * (len(blocks) - 1)), len(blocks) - 1)
+    return f" |{blocks[-1] * full + blocks[part]:{width}.{width}}|"
 
 
 class _Pace:
@@ -60,10 +75,10 @@ class Progress:
 
     def _speed(self, steps: int) -> str:
         step_rate, row_rate = self._pace.per_second()
-        speed = f"{_tqdm().format_sizeof(row_rate)} samples/s"
+        speed = f"{_count(row_rate)} samples/s"
         if not (self._steps and step_rate and steps < self._steps):
             return speed
-        return f"{speed}, {_tqdm().format_interval((self._steps - steps) / step_rate)} left"
+        return f"{speed}, {_duration((self._steps - steps) / step_rate)} left"
 
     def _draw(self, epoch: int, steps: int, loss: float) -> None:
         assert self._line and self._columns
@@ -74,7 +89,7 @@ class Progress:
         bar, room = ":", min(_WIDEST_BAR, width - len(start + end) - 4)
         if self._steps and room > 0:
             is_plain = "utf" not in (getattr(self._stream, "encoding", None) or "").lower()
-            bar = _tqdm().format_meter(steps, self._steps, 0, room + 3, bar_format=" |{bar}|", ascii=is_plain)
+            bar = _bar(steps / self._steps, room, is_plain)
         self._line.draw(f"{start}{bar} {end}"[:width])
 
     def update(self, epoch: int, steps: int, rows: int, loss: float) -> None:

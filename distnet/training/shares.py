@@ -28,15 +28,16 @@ class Shares:
 
     def __init__(self, cost: Cost, optimizer: Optimizer, strategy: Strategy, holder: Any) -> None:
         self._cost, self._optimizer, self._strategy = cost, optimizer, strategy
-        self._is_split, self._keys, dtype = strategy.owners.size > 1, optimizer.state_names, strategy.layout.dtype
+        self._is_split, self.keys, dtype = strategy.owners.size > 1, optimizer.kept_names, strategy.layout.dtype
+        optimizer.begin_training({slot.name: slot.array for slot in strategy.layout.slots})
         self._state: list[dict[str, np.ndarray]] = []
         for slot, (start, stop) in self._spans():
             if not self._is_split:
                 self._state.append(optimizer.state_of(slot.name, slot.array.shape, dtype))
                 continue
-            self._state.append({key: aligned_zeros((stop - start,), dtype) for key in self._keys})
+            self._state.append({key: aligned_zeros((stop - start,), dtype) for key in self.keys})
             for key, whole in optimizer.state.get(slot.name, {}).items():
-                if key in self._keys:
+                if key in self.keys:
                     self._state[-1][key][...] = whole.reshape(-1)[start - slot.start : stop - slot.start]
         if self._is_split:
             optimizer._split_by = holder
@@ -55,7 +56,7 @@ class Shares:
             weights, terms = strategy.weights[slice(*span)].reshape(shape), strategy.terms(span)
             gradient = (strategy.gradient[slice(*span)] if isinstance(terms, Summed) else terms).reshape(shape)
             summed = Summed(terms.terms.reshape(-1, *shape)) if isinstance(terms, Summed) else gradient
-            arrays = {key: state[key].reshape(shape) for key in self._keys}
+            arrays = {key: state[key].reshape(shape) for key in self.keys}
             pieces.append(Piece(slot.name, weights, summed, gradient, arrays, regularizers.get(slot.name, ())))
         return pieces
 
@@ -73,20 +74,31 @@ class Shares:
         for weights, array, part in self._loads:
             weights[...] = array if part is None else array.reshape(-1)[part]
 
+    def set(self, slot: Slot, key: str, values: np.ndarray) -> None:
+        """Every rank gives one whole array of a parameter's state."""
+        for (own, (start, stop)), state in zip(self._spans(), self._state, strict=True):
+            if own is slot and key in state:
+                state[key].reshape(-1)[...] = values.reshape(-1)[start - slot.start : stop - slot.start]
+        if key in (gathered := self._optimizer.state.get(slot.name, {})):
+            gathered[key][...] = values
+
+    def whole(self, key: str) -> dict[str, np.ndarray]:
+        """One array of each trained parameter's state, on every rank. Ranks that each have their own average it."""
+        strategy, pairs = self._strategy, zip(self._spans(), self._state, strict=True)
+        flat = strategy.gather([(span, state[key]) for (_, span), state in pairs])
+        if strategy.drifting.size > 1:
+            strategy.drifting.sum_in_place(flat)
+            flat /= strategy.drifting.size
+        return strategy.layout.views(flat)
+
     def whole_state(self) -> State:
-        """All of the optimizer's state, on every rank. Ranks that each have their own average it."""
+        """All of the optimizer's state, on every rank."""
         strategy, whole = self._strategy, dict(self._optimizer.state)
         if not self._is_split and strategy.drifting.size == 1:
             return whole
         whole |= {slot.name: {} for slot in strategy.layout.slots}
-        for key in self._keys:
-            flat = strategy.gather(
-                [(span, state[key]) for (_, span), state in zip(self._spans(), self._state, strict=True)]
-            )
-            if not self._is_split:
-                strategy.drifting.sum_in_place(flat)
-                flat /= strategy.drifting.size
-            for name, view in strategy.layout.views(flat).items():
+        for key in self.keys:
+            for name, view in self.whole(key).items():
                 whole[name][key] = view
         return whole
 

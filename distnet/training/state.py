@@ -26,11 +26,12 @@ class State:
     memory: dict[str, Any] = field(default_factory=dict)  # JSON that checkpoints keep
     snapshots: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # arrays that checkpoints keep
     resumed: bool = False
-    figures: tuple[str, ...] = ()  # the names that `metrics` will have
+    figures: tuple[str, ...] = ()  # the names that `metrics` will have, before callbacks add theirs
     terms: tuple[str, ...] = ()  # those of them that add up to the loss
     _cost: Callable[[], Cost | None] = field(
         default=lambda: None, repr=False
     )  # weak, or callbacks would seem to hold all that it does
+    _has_users_hooks: bool = field(default=False, repr=False)  # which may add figures
     _scorer: Callable[[Any], Any] | None = field(
         default=None, repr=False
     )  # while a hook runs: `score_rival` on every rank
@@ -58,6 +59,7 @@ class Tally:
     reviewed_step: int = -1
     owes_review: bool = False  # the run was interrupted between a step and its validation
     is_stopped: bool = False  # by a callback
+    step_figures: dict[str, Any] = field(default_factory=dict)  # that on_step gave since the last validation
     changes: dict[str, Any] = field(default_factory=dict)  # that callbacks made to settings, in format version 1
 
     @property
@@ -66,6 +68,20 @@ class Tally:
 
     def start_epoch(self) -> None:
         self.epoch_loss, self.epoch_weight, self.epoch_terms, self.owes_review = 0.0, 0.0, {}, False
+
+
+def new_figures(metrics: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    """Those that callbacks have set, as numbers or arrays of them."""
+    found = {}
+    for name, value in metrics.items():
+        if name in before and value is before[name]:
+            continue
+        if not isinstance(name, str) or name in ("epoch", "step"):
+            raise ValueError(f"a figure's name must be text other than 'epoch' and 'step', not {name!r}")
+        if (array := np.array(value)).dtype.kind not in "fiub":
+            raise TypeError(f"state.metrics[{name!r}] must be a number, not {value!r:.60}; state.memory holds the rest")
+        found[name] = array if array.ndim else float(array)
+    return found
 
 
 def _encode(value: Any) -> Any:

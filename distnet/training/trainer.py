@@ -1,5 +1,7 @@
 """One data-parallel step at a time, for loops that you write yourself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from time import perf_counter
 from typing import Any, Self
@@ -17,7 +19,8 @@ from ..optimizers.optimizer import Optimizer
 from .batch_check import BatchCheck
 from .checks import check_data, data_for, remember_names, require_rows
 from .identity import settings_of_ranks, shared_by_ranks
-from .replica import Replica, StepSettings
+from .replica import Replica
+from .settings import StepSettings
 
 _STEPS_BETWEEN_COMPARISONS = 100
 
@@ -56,7 +59,7 @@ class Trainer:
         self.cost = instance("cost", cost, Cost, "dn.Cost(model, dn.MSE())")
         self.optimizer = instance("optimizer", optimizer, Optimizer, "dn.Adam()")
         self._settings = StepSettings(seed, micro_batch_size, precision, strategy, compression, sync_every).checked(
-            cost
+            cost, optimizer
         )
         self._comm = comm
         self._timeout = None if stall_timeout is None else real_number("stall_timeout", stall_timeout, above=0)
@@ -77,6 +80,7 @@ class Trainer:
             data.join_shards(communicator)
             require_rows(self.cost, data)
             replica.refresh()
+            replica.averaging.hide()
             replica.profile.mark, turns = perf_counter(), self._turns(data, communicator)
             rows = max([dataset.rows for dataset in data.sets])
             if communicator.size == 1 or all(dataset.is_local for dataset in data.sets):
@@ -128,8 +132,19 @@ class Trainer:
             batches.append([own_part(dataset, at, min(micro, rows - at), rank, size) for at in range(0, rows, micro)])
         return in_turns(batches)
 
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """On every rank: a block in which the model holds the optimizer's average of the weights."""
+        if not (self._replica and self._replica.is_open):
+            yield
+            return
+        with self._replica.communicator.operation("Trainer.averaged", self._timeout):
+            self._replica.refresh()
+        with self._replica.averaging.shown():
+            yield
+
     def close(self) -> None:
-        """On every rank: put the optimizer's whole state back, so that it can be used on its own again."""
+        """On every rank: put the optimizer's whole state back, and leave any average of the weights in the model."""
         if self._replica and self._replica.is_open:
             with self._replica.communicator.operation("Trainer.close", self._timeout):
                 self._replica.close()
