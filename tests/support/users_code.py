@@ -1,0 +1,55 @@
+"""Short ways to make users' layers, and to train them."""
+
+import numpy as np
+
+import distnet as dn
+
+X = np.random.default_rng(0).normal(size=(6, 3))
+Y = np.random.default_rng(1).normal(size=(6, 3))
+WEIGHT = np.array([0.5, -1.0, 2.0])
+
+
+class Formula(dn.ParametricFunction):
+    """`function(x, weight)` as a layer."""
+
+    def __init__(self, function):
+        self.function = function
+        self.parameters = {"weight": WEIGHT.copy()}
+
+    def compute(self, x):
+        return self.function(x, self.parameters["weight"])
+
+
+class OpaqueSine(dn.ParametricFunction):
+    """`sin(x * weight)`, with a gradient of its own."""
+
+    def __init__(self):
+        self.parameters = {"weight": WEIGHT.copy()}
+
+    def output(self, x):
+        return np.sin(x * self.parameters["weight"])
+
+    def gradients(self, x, output_gradient):
+        inner = output_gradient * np.cos(x * self.parameters["weight"])
+        return inner * self.parameters["weight"], {"weight": (inner * x).reshape(-1, 3).sum(0)}
+
+
+def train(cost, x=X, y=Y, **settings):
+    """A model stands for its squared error."""
+    cost = cost if isinstance(cost, dn.Cost) else dn.Cost(cost, dn.MSE())
+    usual = {"optimizer": dn.SGD(0.1), "batch_size": len(X), "epochs": 2, "shuffle": False, "progress": False}
+    return dn.fit(cost, x, y, **usual | settings)
+
+
+def slopes(function, at, step=1e-6):
+    """The gradient of `function(at)` by finite differences."""
+    moves = step * np.eye(at.size).reshape(-1, *at.shape)
+    return np.reshape([function(at + move) - function(at - move) for move in moves], at.shape) / (2 * step)
+
+
+def trained_in_numpy(function, x=X, y=Y, steps=2):
+    """The weight that `train(Formula(function))` must reach, found without distnet's derivatives."""
+    weight = WEIGHT
+    for _ in range(steps):
+        weight = weight - 0.1 * slopes(lambda weight: np.mean((function(x.copy(), weight.copy()) - y) ** 2), weight)
+    return weight
