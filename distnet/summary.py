@@ -14,6 +14,8 @@ from .core.tree import owned_arrays
 from .distributed.launcher import detect
 from .layers.graph import Network
 
+_SEVERAL_ROWS = 120
+
 
 def sample_input(input_shape: Any, dtype: np.dtype) -> Batch:
     """One sample of zeros. `input_shape` leaves out the batch axis; several inputs have one each."""
@@ -36,15 +38,26 @@ class Table(str):
 def summary(model: ParametricFunction, input_shape: Any) -> str:
     """Print each layer's output shape and parameter count, once for a job, and return that text."""
     instance("model", model, ParametricFunction, "dn.Sequential(...)")
-    table, launch = Table(_tabulate(model, input_shape)), detect()
+    x, launch = sample_input(input_shape, model.dtype), detect()
+    try:
+        table = Table(_tabulate(model, x))
+    except (IndexError, ValueError) as error:  # a model that mixes rows may need several
+        try:
+            table = Table(_tabulate(model, map_batch(lambda row: row.repeat(_SEVERAL_ROWS, 0), x)))
+        except IndexError, ValueError:
+            raise error from None
     if not (launch and launch.rank):
         print(table)
     return table
 
 
-def _tabulate(model: ParametricFunction, input_shape: Any) -> str:
+def _tabulate(model: ParametricFunction, x: Batch) -> str:
     rows = [("name", "layer", "output", "parameters")]
-    counted: set[int] = set()
+    counted, count = set[int](), len(members(x)[0])
+
+    def shown(array: Any) -> str:
+        sizes = ("batch" if (axis, size) == (0, count) else str(size) for axis, size in enumerate(array.shape))
+        return f"({', '.join(sizes)})"
 
     def note(function: ParametricFunction, output: Batch) -> None:
         if not isinstance(function, Network):
@@ -53,16 +66,16 @@ def _tabulate(model: ParametricFunction, input_shape: Any) -> str:
             arrays = arrays if function.is_opaque else list(function.own_parameters.values())
             is_shared = arrays and all(id(array) in counted for array in arrays)
             counted.update(map(id, arrays))
-            shapes = map_batch(lambda array: f"({', '.join(['batch', *map(str, array.shape[1:])])})", output)
-            count = "shared" if is_shared else f"{sum(array.size for array in arrays):,}"
-            rows.append((running().path, repr(function).partition("(")[0], ", ".join(members(shapes)), count))
+            size = "shared" if is_shared else f"{sum(array.size for array in arrays):,}"
+            rows.append(
+                (running().path, repr(function).partition("(")[0], ", ".join(map(shown, members(output))), size)
+            )
 
     def build(trace: ModelTrace, data: Any) -> Any:
         trace.on_output = note
         return output_build(model, isinstance(x, tuple))(trace, data)
 
-    x = sample_input(input_shape, model.dtype)
-    Runner().trace(Request(model, [Rows(1, members(x))], build))
+    Runner().trace(Request(model, [Rows(count, members(x))], build))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join([*map(str.ljust, row[:-1], widths[:-1], strict=True), row[-1].rjust(widths[-1])]) for row in rows

@@ -129,7 +129,7 @@ class _Partition:
 
     def _call(self, node: Node) -> tuple[Any, Node]:
         call, arrays = node.setting, node.inputs[1 : 1 + node.setting.arrays]
-        placement = self._first_axes(arrays)
+        placement = WHOLE if call.mixes_rows else self._first_axes(arrays)
         if isinstance(placement, Split):
             length = arrays[0].shape[0]
             call = call._replace(share=(placement.data_set, length, length // self._shares[placement.data_set].rows))

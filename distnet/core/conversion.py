@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..kernels.runtime.workspace import aligned_zeros
-from .tree import walk
-
-if TYPE_CHECKING:
-    from .parametrized import Parametrized
+from .tree import Holder, walk
 
 Swaps = dict[int, tuple[np.ndarray, np.ndarray]]  # by the old array's id: it, and the new one
 
@@ -46,7 +43,7 @@ def _swapped(value: Any, swaps: Swaps) -> Any:
     return value
 
 
-def convert(model: Parametrized, dtype: np.dtype) -> Swaps:
+def convert(model: Holder, dtype: np.dtype) -> Swaps:
     buffers = (array for _, f in walk(model) if not f.has_exact_buffers for array in f.own_buffers.values())
     arrays = (*model.parameters.values(), *buffers)
     swaps = {id(old): (old, _copy(old, dtype)) for old in arrays if old.dtype.kind == "f" and old.dtype != dtype}
@@ -57,7 +54,7 @@ def convert(model: Parametrized, dtype: np.dtype) -> Swaps:
 
 
 @contextmanager
-def in_float64(model: Parametrized) -> Iterator[None]:
+def in_float64(model: Holder) -> Iterator[None]:
     """Afterwards the model has its own arrays again, and the buffers' earlier values."""
     types = [(function, function._dtype) for _, function in walk(model)]
     buffers = [(array, array.copy()) for array in model.buffers.values() if array.flags.writeable]

@@ -5,11 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..tensor.errors import refusal
 from ..tensor.opaque import RowsHere
 from ..tensor.trace import current
 from . import calls
 from .arrays import Batch, like_batch, map_batch, members, numeric_batch
 from .matching import in_known_order
+from .nested_forward import nested_forward
 from .opaque import Backward, ForwardContext, as_given, call_opaque, forward_from_gradients, run_forward, zero_gradients
 from .parametrized import Parametrized
 from .running import HasRunner
@@ -65,27 +67,35 @@ class ParametricFunction(HasRunner, Parametrized):
         """Check and convert the stand-ins that `compute` is about to get."""
         return x
 
-    def __call__(self, *inputs: Any) -> Any:
-        """On `dn.Input()` or other layers' results, add a step to a graph. On arrays, `output`."""
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """On `dn.Input()` or other layers' results, add a step to a graph. On arrays, `output`.
+
+        Inside another layer or an objective, it runs in the mode of that pass. `options` go on to `compute`.
+        """
         if len(inputs) == 1 and isinstance(inputs[0], list | tuple) and any(isinstance(x, Node) for x in inputs[0]):
             inputs = tuple(inputs[0])
         if not any(isinstance(x, Node) for x in inputs):
             x = inputs[0] if len(inputs) == 1 else inputs
-            return running().call(self, x) if current.trace else self.output(x)
-        if not all(isinstance(x, Node) for x in inputs):
+            if current.trace:
+                return running().call(self, x, options=options)
+            return calls.output(self, in_known_order(self, x), options) if options else self.output(x)
+        if options or not all(isinstance(x, Node) for x in inputs):
             raise TypeError("in a graph, a layer takes dn.Input() or other layers' results, and nothing else")
         return inputs[0].through(self, inputs)
 
     def output(self, x: Any) -> Batch:
         """The result in inference mode, in a new array."""
         if current.trace:
-            return running().call(self, x)
+            with running().inference():
+                return running().call(self, x)
         if self._written_forward is None:
             return calls.output(self, in_known_order(self, x))
         return map_batch(np.array, self._run_forward(x, differentiates=False)[0])
 
     def gradients(self, x: Any, output_gradient: Any) -> tuple[Batch, dict[str, np.ndarray]]:
         """The gradients of `output` by its input and by each parameter, in new arrays."""
+        if current.trace:
+            raise refusal("gradients takes ordinary arrays; in traced code, write dn.derivative(layer(x), x)")
         if self._written_forward is None:
             return calls.gradients(self, in_known_order(self, x), output_gradient)
         _, backward, x, context = self._run_forward(x, differentiates=True)
@@ -110,7 +120,7 @@ class ParametricFunction(HasRunner, Parametrized):
 
         It hands parameters' gradients to `context.add_gradient`, as its children's `backward` does.
         """
-        return calls.forward(self, x, context)
+        return nested_forward(self, x, context)
 
     def ends_in(self, _normalization: str) -> bool | None:
         """Whether the output comes from a "softmax" or a "sigmoid". None where only a trace can tell."""

@@ -16,6 +16,7 @@ from ..tensor.opaque import RowsHere
 from ..tensor.operands import node_of
 from ..tensor.trace import current, suspended
 from .arrays import Batch, like_batch, map_batch, members, shape_of
+from .compiled import Compiled
 from .context import Context
 from .conversion import Swaps, same_view
 from .errors import ShapeError
@@ -40,6 +41,7 @@ class ForwardContext(Context):
     step: int = 0
     # By the id of each parameter: it, and its gradient so far. None in a pass that needs no gradient.
     gradients: Swaps | None = field(default=None, repr=False)
+    mixes_rows: bool | None = None  # where that is being found out: whether a layer that ran within it does
 
     training = property(lambda self: self.mode.training)  # type: ignore[assignment]
     rows = property(lambda self: self.here.rows)  # type: ignore[assignment]
@@ -98,6 +100,12 @@ def run_forward(forward: Any, x: Batch, context: ForwardContext, name: str) -> t
     if any(array.shape[:1] != members(x)[0].shape[:1] for array in members(output)):
         raise ShapeError(f"{name} must keep the batch axis, but made {shape_of(output)} of {shape_of(x)}")
     return output, result[1]
+
+
+def note_inner_layer(compiled: Compiled) -> None:
+    """An opaque layer whose own layers mix rows must get the global batch."""
+    if (context := current.opaque_context) and context.mixes_rows is False:
+        context.mixes_rows = compiled.mixes_rows
 
 
 def as_given(x: Batch, dtype: np.dtype) -> Batch:
@@ -193,13 +201,13 @@ def call_opaque(function: Any, trace: ModelTrace, x: Batch) -> Batch:
         samples = trace.samples(nodes)
         rows = min(map(len, samples))
         samples = [np.array(sample[:rows]) for sample in samples]
-        context = ForwardContext(trace.dtype, RowsHere(rows, rows, 0, 0, None))
-        trace.notes[key] = samples, callee.forward(samples, context)[0]
-    callee.sample, callee.output = trace.notes[key]
+        context = ForwardContext(trace.dtype, RowsHere(rows, rows, 0, 0, None), mixes_rows=False)
+        trace.notes[key] = samples, callee.forward(samples, context)[0], context.mixes_rows
+    callee.sample, callee.output, mixes_rows = trace.notes[key]
     results = tuple((y.shape[1:], INT if y.dtype.kind in "iu" else trace.dtype) for y in members(callee.output))
     handle = trace.outside_value(np.array(callee, object), (), np.dtype(object))
     parameters = [trace.stand_in(array).node for array in callee.parameters]
-    outputs = opaque.call(opaque.Call(callee.name, len(nodes), results), handle, nodes, parameters)
+    outputs = opaque.call(opaque.Call(callee.name, len(nodes), results, mixes_rows), handle, nodes, parameters)
     return like_batch(callee.output, [Array(node) for node in outputs])
 
 

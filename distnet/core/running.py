@@ -6,8 +6,7 @@ only gets its new constants. Where none of the user's code ran, unchanged attrib
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,68 +14,24 @@ import numpy as np
 from ..compile import place
 from ..compile.lowering import Hooks
 from ..compile.program import Program, leaves, optimized
-from ..compile.rows import Placement, Share, mixes_rows, partitioned
+from ..compile.rows import Placement
 from ..kernels.runtime.workspace import Workspace, aligned_empty
 from ..tensor.array import Array
-from ..tensor.errors import refusal
-from ..tensor.graph import Node, ordered, signature
+from ..tensor.conversions import Conversions
+from ..tensor.errors import TraceError
+from ..tensor.graph import Node, signature
+from .compiled import Compiled, Traced
 from .parametrized import Parametrized
+from .repeatable import require_repeatable
 from .snapshot import Snapshot
 from .tracing import Mode, ModelTrace, Rows, is_eager
 
 _MOST_GRAPHS, _MOST_PROGRAMS, _MOST_TRACES = 16, 32, 256
-_BLOCK_BYTES, _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 1 << 21, 2, 1024
 _LARGEST_COPIED_BYTES = 1 << 21
+_ADAPTS_NAMES = "adapts names"
 
 # (the trace, each data set's arrays) -> the outputs, how ranks hold each, and whatever else the caller needs to know
 type Build = Callable[[ModelTrace, list[list[Array]]], tuple[Sequence[tuple[Node, Placement]], Any]]
-
-
-@dataclass
-class Compiled:
-    """One graph after the passes over the global batch, and its programs for each share of the rows."""
-
-    graph: list[Node]
-    placements: list[Placement]
-    rows: tuple[int, ...]
-    state: dict[Any, np.ndarray]
-    programs: dict[Any, Any] = field(default_factory=dict)
-
-    def for_share(self, own: Sequence[int] | None) -> list[Node]:
-        if own is None:
-            return self.graph
-        return partitioned(self.graph, self.placements, [*map(Share, self.rows, own, strict=True)])
-
-    @cached_property
-    def mixes_rows(self) -> bool:
-        return not all(self.rows) or mixes_rows(self.for_share(self.rows))
-
-    @cached_property
-    def calls_python(self) -> bool:
-        return any(leaf.dtype == object for leaf in leaves(self.graph))
-
-    @cached_property
-    def block_rows(self) -> int:
-        """How many rows to run at once: many, but few enough to stay in the cache."""
-        one, two = (ordered(self.for_share([own] * len(self.rows))) for own in (1, 2))
-        grown = ((b.size - a.size) * a.dtype.itemsize for a, b in zip(one, two, strict=False) if a.op != "broadcast")
-        return min(max(_BLOCK_BYTES // max(1, *grown), _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
-
-
-@dataclass(eq=False)
-class Traced:
-    """What one trace found. The graph's last outputs are the new values of `buffers`."""
-
-    compiled: Compiled
-    constants: dict[Any, Any]
-    form: Any
-    buffers: list[np.ndarray]
-    draws: int
-    snapshot: Snapshot | None  # while it holds, another trace would find the same
-
-    def store_buffers(self, outputs: Sequence[np.ndarray]) -> None:
-        for buffer, value in zip(self.buffers, outputs[len(outputs) - len(self.buffers) :], strict=True):
-            buffer[...] = value
 
 
 @dataclass
@@ -90,6 +45,14 @@ class Request:
     holders: Sequence[Any] = ()
 
 
+def _built(trace: ModelTrace, request: Request) -> tuple[list[Node], list[Placement], Any]:
+    with trace.running():
+        outputs, form = request.build(trace, trace.data())
+        outputs = [*outputs, *((node, "whole") for _, node in trace.changed_buffers())]
+        trace.updated = [buffer for buffer, _ in trace.changed_buffers()]
+    return [node for node, _ in outputs], [placement for _, placement in outputs], form
+
+
 class Runner:
     """The programs of one model or cost. They share one workspace."""
 
@@ -99,19 +62,30 @@ class Runner:
         self._compiled: dict[Any, Compiled] = {}
         self._traced: dict[Any, Traced] = {}
 
+    def _new_trace(self, request: Request, known: dict[Any, Any] | None, notes_lines: bool) -> ModelTrace:
+        trace = ModelTrace(
+            request.model, request.rows, request.mode, self.notes, is_eager=known is not None, notes_lines=notes_lines
+        )
+        trace.inputs |= {label: np.array(values) for label, values in (known or {}).items()}  # they may be read late
+        trace.adapts_names = _ADAPTS_NAMES in self.notes
+        return trace
+
+    def _adapting[Result](self, attempt: Callable[[], Result]) -> Result:
+        """What NumPy's protocols could not reach gets a second try. See `tensor.adapting`."""
+        if _ADAPTS_NAMES not in self.notes:
+            try:
+                return attempt()
+            except TraceError as error:
+                if not error.is_unreached:
+                    raise
+            self.notes[_ADAPTS_NAMES] = True
+        return attempt()
+
     def trace(
         self, request: Request, known: dict[Any, Any] | None = None, notes_lines: bool = False
     ) -> tuple[ModelTrace, list[Node], list[Placement], Any]:
         """`known` has the values of the program's inputs, for an eager trace."""
-        trace = ModelTrace(
-            request.model, request.rows, request.mode, self.notes, is_eager=known is not None, notes_lines=notes_lines
-        )
-        trace.inputs |= known or {}
-        with trace.running():
-            outputs, form = request.build(trace, trace.data())
-            outputs = [*outputs, *((node, "whole") for _, node in trace.changed_buffers())]
-            trace.updated = [buffer for buffer, _ in trace.changed_buffers()]
-        return trace, [node for node, _ in outputs], [placement for _, placement in outputs], form
+        return self._adapting(lambda: (trace := self._new_trace(request, known, notes_lines), *_built(trace, request)))
 
     def inputs_of(self, request: Request) -> dict[Any, Any]:
         arrays = ((n, k, array) for n, rows in enumerate(request.rows) for k, array in enumerate(rows.arrays))
@@ -123,15 +97,15 @@ class Runner:
 
     def traced(self, key: Any, request: Request) -> Traced:
         """Requests with equal `key` must differ only in what the model and the holders hold."""
-        if traced := self.cached(key):
-            return traced
+        return self.cached(key) or self._adapting(lambda: self._traced_anew(key, request))
+
+    def _traced_anew(self, key: Any, request: Request) -> Traced:
         is_whole = all(len(x) == rows.count * rows.for_each_row for rows in request.rows for x in rows.arrays)
-        trace, outputs, placements, form = self.trace(
-            request, self.inputs_of(request) if is_eager() and is_whole else None
-        )
+        trace = self._new_trace(request, self.inputs_of(request) if is_eager() and is_whole else None, False)
+        outputs, placements, form = _built(trace, request)
         identity = signature(outputs), tuple(placements), trace.rows
         if (compiled := self._compiled.pop(identity, None)) is None:
-            if trace.runs_users_code and not trace.is_eager:
+            if trace.runs_users_code:
                 self._require_repeatable(request, trace, outputs)
             if len(self._compiled) >= _MOST_GRAPHS:
                 self.forget()
@@ -150,33 +124,14 @@ class Runner:
         self._compiled, self._traced, self.workspace = {}, {}, Workspace()
 
     def _require_repeatable(self, request: Request, first: ModelTrace, outputs: list[Node]) -> None:
-        """Trace again with other values in all that training changes. The constants must come out the same."""
-        arrays = {
-            id(x): x for x in (*first.differentiated, *first.updated) if x.flags.writeable and x.dtype.kind == "f"
-        }
-        saved = [(array, array.copy()) for array in arrays.values()]
-        try:
-            for array, _ in saved:
-                array += 0.25 + np.abs(array) / 2
-            second, again, _, _ = self.trace(request, notes_lines=True)
-        finally:
-            for array, values in saved:
-                array[...] = values
-        for a, b in zip(ordered(outputs), ordered(again), strict=False):
-            values = [trace.known_value(node) for trace, node in ((first, a), (second, b))]
-            differs = a.dtype != object and np.asarray(values[0]).tobytes() != np.asarray(values[1]).tobytes()
-            is_copied_state = a in first.copied_state
-            if (
-                (differs and not is_copied_state)
-                or (a.op, a.shape) != (b.op, b.shape)
-                or (a.op != "scan" and (a.setting,) != (b.setting,))
-            ):
-                raise refusal(
-                    "a value that is read here changes from one call to the next, and would be frozen. Read "
-                    "parameters from .parameters inside the traced code, keep state in buffers, and take random "
-                    "numbers and the step from dn.context()",
-                    (second.lines or {}).get(b),
-                )
+        known = {label: x for label, x in first.inputs.items() if label not in first.constants}
+
+        def retrace() -> tuple[ModelTrace, list[Node]]:
+            trace = self._new_trace(request, known if first.is_eager else None, notes_lines=True)
+            trace.conversions = Conversions(nudged=first.conversions.lose_gradients)
+            return trace, _built(trace, request)[0]
+
+        require_repeatable(first, outputs, retrace)
 
     def program(self, traced: Traced, own: int | None = None, hooks: Hooks | None = None) -> Program:
         """For all rows or for `own` of them, with the trace's constants."""

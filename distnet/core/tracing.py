@@ -3,9 +3,8 @@
 import functools
 import inspect
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,21 +13,25 @@ from ..compile import place
 from ..compile.rows import Share, partitioned
 from ..tensor import functions as _functions  # noqa: F401  (fills the tables of NumPy's functions)
 from ..tensor import primitives as p
-from ..tensor.array import Array, StandIn
+from ..tensor.adapting import adapted
+from ..tensor.array import Array
 from ..tensor.errors import refusal
 from ..tensor.evaluator import evaluate
 from ..tensor.graph import BOOL, FLOAT32, FLOAT64, INT, Node, ordered
 from ..tensor.operands import as_array, node_of
 from ..tensor.randomness_guard import entering
+from ..tensor.stand_in import StandIn
 from ..tensor.trace import Trace, current, suspended
 from ..tensor.transforms import traced_gradients
 from .arrays import Batch, loaded_type, shape_of
+from .attributes import traced_attributes
 from .context import TracedContext
+from .conversion import same_view
 from .errors import ShapeError
 from .parametrized import Parametrized
 from .tree import walk
 
-_swapping = threading.RLock()
+type Options = dict[str, Any] | None  # further arguments of a `compute`, by name
 
 
 class Mode(NamedTuple):
@@ -65,10 +68,14 @@ def _takes_several(compute: Callable[..., Any]) -> bool:
     )
 
 
+def _as_method(function: Any) -> Any:
+    return function if isinstance(function, functools.partial) else function.__call__
+
+
 def _anew(value: Any) -> Any:
     """Stand-ins that share nothing with those given, so that no layer changes its caller's arrays."""
     if isinstance(value, tuple) or (isinstance(value, list) and any(isinstance(x, StandIn) for x in value)):
-        return tuple(map(_anew, value))
+        return tuple(item if item is None or type(item) in (bool, int, str) else _anew(item) for item in value)
     if isinstance(value, StandIn) and not isinstance(value, Array):
         return value.copy()
     return Array(as_array(value).node)
@@ -86,7 +93,6 @@ class ModelTrace(Trace):
         self.parameters = {id(x): x for function in self.functions for x in function.own_parameters.values()}
         self.buffers = {id(x): x for function in self.functions for x in function.own_buffers.values()}
         self.state: dict[Any, np.ndarray] = {}  # the arrays that the program reads where they lie, by label
-        self.copied_state: set[Node] = set()
         self.updated: list[np.ndarray] = []
         self.differentiated: list[np.ndarray] = []
         self.on_output: Callable[[Any, Batch], None] | None = None
@@ -113,11 +119,12 @@ class ModelTrace(Trace):
         if key not in self.stand_ins:
             is_plain = array.dtype in (FLOAT32, FLOAT64, INT, BOOL) and array.flags.aligned
             if is_plain and (key in self.parameters or key in self.buffers):
-                self.state[place.STATE, key] = self.inputs[place.STATE, key] = array
+                self.state[place.STATE, key] = array
+                self.inputs.setdefault((place.STATE, key), array.copy() if self.is_eager else array)
                 node = p.leaf((place.STATE, key), array.shape, array.dtype)
             else:  # of a model that is only consulted, or in a type that kernels do not read
                 node = self.constant(array, {"f": FLOAT64, "b": BOOL}.get(array.dtype.kind, INT))
-                self.copied_state.add(node)
+                self.copied_state[node] = key
             is_widened = node.dtype == FLOAT32 or (node.is_float and key not in self.buffers)
             reason = "a parameter cannot be changed in place here; work on a .copy(), or keep state in buffers"
             node = self._first_nodes[key] = p.cast(node, self.dtype) if is_widened else node
@@ -125,7 +132,22 @@ class ModelTrace(Trace):
         return self.stand_ins[key]
 
     def known_stand_in(self, value: Any) -> Array | None:
-        return self.stand_in(value) if id(value) in self.parameters or id(value) in self.buffers else None
+        if id(value) in self.parameters or id(value) in self.buffers:
+            return self.stand_in(value)
+        if type(value) is np.ndarray and value.base is not None:
+            viewed = (x for x in self.parameters.values() if np.may_share_memory(x, value))
+            return next((view for x in viewed if (view := self._same_view(value, x)) is not None), None)
+        return None
+
+    def _same_view(self, view: np.ndarray, parameter: np.ndarray) -> Array | None:
+        if view.__array_interface__ == parameter.T.__array_interface__:
+            return self.stand_in(parameter).T
+        numbers = np.empty_like(parameter, INT)
+        numbers[...] = np.arange(parameter.size).reshape(parameter.shape)
+        if (places := same_view(view, {id(parameter): (parameter, numbers)})) is view:
+            return None
+        whole = self.stand_in(parameter)
+        return Array(whole.reshape(-1)[np.array(places)].node, read_only=whole.read_only)
 
     def changed_buffers(self) -> list[tuple[np.ndarray, Node]]:
         changed = ((key, x.node) for key, x in self.stand_ins.items() if x.node is not self._first_nodes[key])
@@ -141,47 +163,51 @@ class ModelTrace(Trace):
         self.draws += 1
         return *self.mode.stream, self.draws
 
-    @contextmanager
-    def inside(self, holder: Any) -> Iterator[None]:
-        """Attributes that are other names for parameters, alone or in a dict or list, hold stand-ins meanwhile."""
+    def inside(self, holder: Any) -> AbstractContextManager[None]:
+        self.entered[id(holder)] = holder
+        return traced_attributes(holder, self)
 
-        def swapped(value: Any, is_outermost: bool = True) -> Any:
-            if type(value) in (dict, list, tuple) and is_outermost and len(value) < 1000:
-                items = list(value.values() if isinstance(value, dict) else value)
-                new = [swapped(item, False) for item in items]
-                if any(a is not b for a, b in zip(items, new, strict=True)):
-                    return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
-            return value if (stand_in := self.known_stand_in(value)) is None else stand_in
-
-        attributes = getattr(holder, "__dict__", {})
-        with _swapping:
-            real = {name: x for name, x in attributes.items() if not name.startswith("own_") and swapped(x) is not x}
-            attributes.update({name: swapped(value) for name, value in real.items()})
-            try:
-                yield
-            finally:
-                attributes.update(real)
-
-    def run(self, holder: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, holder: Any, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         """Call a method of `holder`, or a plain function."""
         entering(function)
+        if self.adapts_names:
+            function = adapted(
+                function if inspect.isroutine(function) or holder is not function else _as_method(function)
+            )
         if not _adds_code(type(holder)):
-            return function(*arguments)
+            return function(*arguments, **options)
         self.runs_users_code = True
         with self.inside(holder):
-            return function(*arguments)
+            return function(*arguments, **options)
 
-    def call(self, function: Any, x: Any, name: str | None = None, skips_own_code: bool = False) -> Batch:
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        before = self.mode, self.context.training
+        self.mode, self.context.training = self.mode._replace(training=False), False
+        try:
+            yield
+        finally:
+            self.mode, self.context.training = before
+
+    def call(
+        self, function: Any, x: Any, name: str | None = None, skips_own_code: bool = False, options: Options = None
+    ) -> Batch:
         """A layer's output. `name` is the one that its container gives this use of it."""
+        if self.mode.training and not self.buffers.keys() >= {*map(id, function.own_buffers.values())}:
+            with self.inference():  # it is only consulted, so its statistics stay as they are
+                return self.call(function, x, name, skips_own_code, options)
+        self.runs_users_code |= bool(options)
         self._stack.append((function, name))
         try:
             if function.is_opaque and not skips_own_code:
+                if options:
+                    raise TypeError(f"{self.where()} has no compute, so it takes only arrays, not {', '.join(options)}")
                 self.runs_users_code = True
                 output = function.call_opaque(self, _anew(x))
             else:
                 x = function.prepare(_anew(x))
                 is_spread = isinstance(x, tuple) and _takes_several(type(function).compute)
-                output = self.run(function, function.compute, *(x if is_spread else (x,)))
+                output = self.run(function, function.compute, *(x if is_spread else (x,)), **options or {})
                 if output is None or isinstance(output, dict):
                     raise refusal(f"{self.where()} must return an array, or a tuple of arrays, from compute")
                 output = _anew(output)

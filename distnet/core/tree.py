@@ -2,18 +2,17 @@
 
 import fnmatch
 from collections.abc import Container, Iterable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..tensor.trace import current
 from .errors import ShapeError
 
-if TYPE_CHECKING:
-    from .parametrized import Parametrized
+type Holder = Any  # a `Parametrized`, which is built on this module
 
 
-def walk(root: Parametrized) -> Iterator[tuple[str, Any]]:
+def walk(root: Holder) -> Iterator[tuple[str, Any]]:
     """Each function once, parents first, with the prefix of its names: `""`, `"0."`, `"2.1."`."""
     seen, pending = set(), [("", root)]
     while pending:
@@ -25,7 +24,7 @@ def walk(root: Parametrized) -> Iterator[tuple[str, Any]]:
             pending += [(f"{prefix}{name}." if name else prefix, child) for name, child in children]
 
 
-def owned_arrays(root: Parametrized, store: str) -> Iterator[tuple[str, Any, str, Any]]:
+def owned_arrays(root: Holder, store: str) -> Iterator[tuple[str, Any, str, Any]]:
     """Each array once, as its full name, its owner, its name there, and itself."""
     seen = set()
     for prefix, function in walk(root):
@@ -65,7 +64,7 @@ class NamedArrays(MutableMapping[str, np.ndarray]):
     holds stand-ins.
     """
 
-    def __init__(self, function: Parametrized, store: str) -> None:
+    def __init__(self, function: Holder, store: str) -> None:
         self._function, self._store = function, store
         self._own = getattr(function, store)
 
@@ -85,7 +84,8 @@ class NamedArrays(MutableMapping[str, np.ndarray]):
         array = self.get(name)
         if array is value:
             return
-        if array is None and (self._function.has_fixed_arrays or current.trace):
+        is_fixed = self._function.has_fixed_arrays and type(self._function).__module__.startswith("distnet.")
+        if array is None and (is_fixed or current.trace):
             raise KeyError(f"there is no {name!r}; the names are {', '.join(self)}")
         if array is None or (not current.trace and any(value is held for held in vars(self._function).values())):
             self._own[name] = value

@@ -18,7 +18,15 @@ from ..kernels.runtime.tape import empty, host
 from ..kernels.totals import square
 from ..kernels.vectors import minimum
 from ..tensor import primitives as p
+from ..tensor.errors import Line, refusal
 from ..tensor.operands import node_of
+from ..tensor.randomness_guard import code_of
+from ..tensor.trace import suspended
+
+_READS_OTHERS = (
+    "a regularizer is a function of the one parameter that it is given, but this reads trained ones from the model; "
+    "make the penalty a term of a dn.Objective"
+)
 
 
 class Regularizer:
@@ -56,8 +64,8 @@ class Regularizer:
 class _Penalized(Regularizer):
     """A plain function of one parameter, whose summed result is its penalty."""
 
-    def __init__(self, penalty: Callable[[Any], Any]) -> None:
-        self.penalty, self._runner = penalty, Runner()
+    def __init__(self, penalty: Callable[[Any], Any], model: Parametrized | None) -> None:
+        self.penalty, self._model, self._runner = penalty, model, Runner()
         self._traced: Traced | None = None
 
     def look_again(self) -> None:
@@ -65,8 +73,15 @@ class _Penalized(Regularizer):
 
     def gradient(self, weights: np.ndarray) -> Any:
         def build(trace: ModelTrace, data: Any) -> Any:
-            source = data[0][0][0]
-            node, penalty = source.node, node_of(trace.run(None, self.penalty, source.copy()))
+            source, trace.context = data[0][0][0], None  # type: ignore[assignment]
+            node, penalty = source.node, node_of(trace.run(self.penalty, self.penalty, source.copy()))
+            if self._model and (trace.stand_ins or any(trace.inputs[label].ndim for label in trace.constants)):
+                with suspended():
+                    trained = [x for name, x in self._model.parameters.items() if name not in self._model.frozen]
+                    trace.differentiated += trained  # so that it is seen if a constant comes from one of them
+                    if not trace.stand_ins.keys().isdisjoint(map(id, trained)):
+                        code = code_of(self.penalty)
+                        raise refusal(_READS_OTHERS, code and Line(code.co_filename, code.co_firstlineno))
             return [(trace.gradients([penalty], [p.full(penalty.shape, 1, penalty.dtype)], [node])[0], "whole")], None
 
         if self._traced is None:
@@ -93,8 +108,9 @@ def checked_regularizers(given: Any, model: Parametrized) -> dict[str, list[Any]
     return found
 
 
-def as_regularizer(given: Any) -> Regularizer:
-    return given if isinstance(given, Regularizer) else _Penalized(given)
+def as_regularizer(given: Any, model: Parametrized | None = None) -> Regularizer:
+    """`model` is the one that is trained with it."""
+    return given if isinstance(given, Regularizer) else _Penalized(given, model)
 
 
 class _AsKernels(Regularizer):

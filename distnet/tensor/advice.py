@@ -15,7 +15,7 @@ def advice_for_scipy() -> str | None:
     while frame.f_back and is_library(frame.f_code.co_filename):
         module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if module.startswith("scipy.special") and name in _FORMULAS:
-            advice = f"scipy.special.{name} takes only ordinary arrays; write {_FORMULAS[name]}"
+            advice = f"scipy.special.{name} takes only ordinary arrays here; write {_FORMULAS[name]}"
         elif module.startswith(("scipy.fft", "scipy.linalg")):
             family = module.split(".")[1]
             advice = f"scipy.{family} takes only ordinary arrays; use np.{family}, {OWN_GRADIENT}"

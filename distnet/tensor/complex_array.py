@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .array import Array, StandIn
+from .array import Array
+from .stand_in import StandIn
 
 
 def _part(place: int) -> Any:
@@ -28,3 +29,7 @@ class Complex(StandIn):
         values = np.empty(self.shape, self.dtype)
         values.real, values.imag = self.real.concrete(reason), self.imag.concrete(reason)
         return values
+
+    def shown_values(self) -> np.ndarray | None:
+        real, imag = self.real.shown_values(), self.imag.shown_values()
+        return None if real is None else np.asarray(real + 1j * imag)

@@ -37,6 +37,7 @@ class Call(NamedTuple):
     name: str
     arrays: int
     results: tuple[tuple[Shape, np.dtype], ...]  # without the first axis, which is that of the arrays
+    mixes_rows: bool = False  # then it is given all of them
     share: tuple[int, int, int] | None = None  # of split arrays: the data set, their whole length, and that for a row
 
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from . import primitives as p
-from .array import Array, StandIn
+from .array import Array
 from .complex_array import Complex
 from .errors import refusal
 from .graph import BOOL, FLOAT32, FLOAT64, INT, Node
+from .stand_in import StandIn
 from .trace import running_trace
 
 
@@ -50,7 +51,8 @@ def given(value: Any) -> Any:
     if np.ma.is_masked(value):
         raise refusal("a masked array has no meaning here; use its .filled(0) and np.where with its .mask")
     if (array := np.asarray(value)).dtype.kind not in "fiubc":
-        raise TypeError(f"a traced array cannot be combined with {type(value).__name__} of type {array.dtype}")
+        advice = "; use its .toarray(), or np.add.at with its indices" if hasattr(value, "toarray") else ""
+        raise refusal(f"a traced array cannot be combined with {type(value).__name__} of type {array.dtype}{advice}")
     return array
 
 

@@ -1,6 +1,7 @@
 """Refuse random numbers that a trace would freeze, at the user's line that draws them."""
 
 import functools
+import pickle
 import random
 import sys
 from types import CodeType
@@ -8,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from .errors import is_library, refusal
-from .trace import current
+from .errors import is_library, is_users, refusal
+from .trace import Trace, current
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-_SEEDING = ("default_rng", "RandomState", "Random", "seed")
+_SEEDING = ("default_rng", "RandomState", "Random", "seed", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+FROZEN_RANDOMNESS = (
+    "these random numbers would be drawn once and then stay the same, and would differ between ranks; "
+    "use dn.context().random(shape) or dn.context().normal(shape)"
+)
 _watched: set[CodeType] = set()
 
 
@@ -44,19 +49,29 @@ def entering(function: Any) -> None:
     code = code_of(function)
     if current.trace and not (code and is_library(code.co_filename)):
         current.trace.runs_users_code = True
+        current.trace.entered[id(function)] = function
         if code:
             _watch(code)
+
+
+def _note_state(generator: Any, trace: Trace) -> None:
+    """If another trace finds it in another state, it was not seeded by the code."""
+    if id(generator) not in trace.entered:
+        trace.entered[id(generator)] = generator
+        trace.generators.append((trace.line(), pickle.dumps(generator)))
 
 
 def _on_call(_code: CodeType, _offset: int, function: Any, first_argument: Any) -> None:
     if (trace := current.trace) is None:
         return
-    if getattr(function, "__name__", None) in _SEEDING:
+    name, owner = getattr(function, "__name__", None), getattr(function, "__self__", first_argument)
+    if name in _SEEDING:
         trace.has_seeded |= first_argument is not sys.monitoring.MISSING and first_argument is not None
-    elif isinstance(getattr(function, "__self__", first_argument), _GENERATORS) and not trace.has_seeded:
-        raise refusal(
-            "these random numbers would be drawn once and then stay the same, and would differ between ranks; "
-            "use dn.context().random(shape) or dn.context().normal(shape)"
-        )
-    elif (code := code_of(function)) and not code.co_filename.startswith((sys.prefix, sys.base_prefix)):
+    elif (code := code_of(function)) and is_users(code.co_filename) and not code.co_filename.endswith(".pyx"):
         entering(function)
+    elif name == "rvs":  # SciPy's distributions draw from NumPy's own generator, unless they are given another
+        _note_state(np.random.get_bit_generator(), trace)
+    elif isinstance(owner, _GENERATORS) and name != "Generator":
+        if not trace.has_seeded or isinstance(owner, random.SystemRandom):
+            raise refusal(FROZEN_RANDOMNESS)
+        _note_state(owner, trace)

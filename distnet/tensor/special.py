@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from . import primitives as p
-from .array import Array, StandIn
+from .array import Array
 from .maps import MAPS
 from .operands import nodes_of
+from .stand_in import StandIn
 from .transforms import stop_gradient
 
 

@@ -10,11 +10,16 @@ from typing import Any
 import numpy as np
 
 from . import primitives as p
+from .conversions import Conversions
 from .errors import Line, TraceError, refusal, users_line
 from .evaluator import evaluate
-from .graph import Node, listener
+from .graph import Node, listener, ordered
 
 MOST_OPERATIONS = 100_000
+
+
+class ChangedInScan(BaseException):
+    """The step of a scan is about to change an array from outside it, which must then become a carry."""
 
 
 class Trace:
@@ -32,6 +37,12 @@ class Trace:
         self.scan_turns: list[Node] = []
         self.runs_users_code = False
         self.has_seeded = False  # a generator of its own, whose numbers are then constants
+        self.generators: list[tuple[Line | None, bytes]] = []  # each one's state, where the code first used it
+        self.entered: dict[int, Any] = {}  # the user's functions that ran, and their objects, by id
+        self.adapts_names = False  # see `adapting`
+        self.conversions = Conversions()
+        self.draws = 0  # of streams of random numbers
+        self.copied_state: dict[Node, int] = {}  # constants that hold a parameter or a buffer, and its array's id
         self.refused: TraceError | None = None
         self._seen: dict[tuple[int, np.dtype], tuple[Node, Any]] = {}
         self._values: dict[Node, Any] = {}
@@ -44,6 +55,8 @@ class Trace:
         try:
             with _entered(self):
                 yield
+            if self.refused:  # the code caught it, and then went another way than it would on real arrays
+                raise self.refused
         except Exception as error:
             # NumPy puts errors of its own in the place of those from `__array__` and `__float__`.
             if self.refused and error is not self.refused and not isinstance(error, TraceError):
@@ -71,6 +84,8 @@ class Trace:
         """An input that holds a copy of `value`, so that the same program serves when that changes."""
         with np.errstate(over="ignore"):
             copy = np.array(value, dtype, order="C")
+        if self.is_eager and dtype.kind == "f" and not self._is_written_in_code(value):
+            self.conversions.note_constant()
         known, _ = self._seen.get((id(value), dtype), (None, None))
         if known and known.shape == copy.shape and self.inputs[known.setting].tobytes() == copy.tobytes():
             return known
@@ -78,6 +93,10 @@ class Trace:
         if copy.ndim:  # numbers that are equal by chance must not change the program
             self._seen[id(value), dtype] = node, value  # kept, or another array might get its id
         return node
+
+    def _is_written_in_code(self, value: Any) -> bool:
+        codes = (each.__code__ for each in self.entered.values() if hasattr(each, "__code__"))
+        return type(value) is int or any(value is written for code in codes for written in code.co_consts)
 
     def outside_value(self, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> Node:
         self.constants.append(label := ("constant", len(self.constants)))
@@ -98,8 +117,17 @@ class Trace:
             return self.inputs[node.setting]
         return node.setting if node.op == "literal" else None
 
+    def knows(self, node: Node) -> bool:
+        """Whether `value` can tell it. With adapted names, what would have been an ordinary array must serve as one."""
+        return self.is_eager or (
+            self.adapts_names
+            and all(
+                x.op != "by_rows" and (x.op != "input" or (x.setting[0] == "constant" and x not in self.copied_state))
+                for x in ordered([node])
+            )
+        )
+
     def value(self, node: Node) -> np.ndarray:
-        """What an eager trace shows."""
         with suspended():
             return evaluate([node], self.inputs, self._values)[0]
 

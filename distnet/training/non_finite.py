@@ -15,7 +15,7 @@ def _culprit(node: Node, values: dict[Node, Any], is_bad: Any) -> Node:
     """Back along the values that are bad, but for those that a `where` left out."""
 
     def brings_it(place: int, source: Node) -> bool:
-        if not source.is_float and source.op not in ("call", "call_backward"):
+        if not source.is_float and source.op not in ("call", "call_backward", "scan"):
             return False
         if not isinstance(values[source], np.ndarray):
             return True
@@ -32,8 +32,9 @@ def _culprit(node: Node, values: dict[Node, Any], is_bad: Any) -> Node:
 def first_maker(runner: Runner, request: Request) -> str | None:
     try:
         trace, outputs, _, _ = runner.trace(request, runner.inputs_of(request), notes_lines=True)
-    except TraceError:  # a long scan, which this trace unrolls
-        return None
+    except TraceError:  # a scan that is too long to unroll, whose own line must do
+        trace, outputs, _, _ = runner.trace(request, notes_lines=True)
+        trace.inputs |= runner.inputs_of(request)
     values: dict[Node, Any] = {
         x: np.zeros(x.shape) for x in ordered(outputs) if x.op == "input" and x.setting[0] == place.PARTIAL
     }

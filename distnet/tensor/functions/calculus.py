@@ -9,9 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, implements
+from ..array import Array
 from ..graph import BOOL
 from ..operands import HALF, ONE, TWO, ZERO, floating, given, own, partwise, traced, unshared
+from ..stand_in import FUNCTIONS, implements
 from .joining import on_axis
 from .products import conjugated
 from .reductions import axes_of, summable

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..array import UFUNCS
 from ..operands import HALF, ONE, TWO, ZERO, complex_of, given, is_complex, parts, traced
+from ..stand_in import UFUNCS
 from . import products, ufuncs  # noqa: F401  (their real forms must be in the table first)
 
 

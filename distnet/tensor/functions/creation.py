@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, StandIn, implements
+from ..array import Array
 from ..complex_array import Complex
 from ..graph import Node
 from ..operands import (
@@ -25,6 +25,7 @@ from ..operands import (
     traced_type,
     unshared,
 )
+from ..stand_in import FUNCTIONS, StandIn, implements
 from .views import hollow
 
 

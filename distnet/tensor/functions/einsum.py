@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..array import implements
 from ..operands import given, traced
+from ..stand_in import implements
 from .taking import writable_diagonal
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, implements
+from ..array import Array
 from ..errors import refusal
 from ..graph import BOOL
 from ..operands import (
@@ -29,6 +29,7 @@ from ..operands import (
     traced,
     traced_type,
 )
+from ..stand_in import FUNCTIONS, implements
 from .ufuncs import truth
 
 

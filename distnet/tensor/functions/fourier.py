@@ -9,9 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array
+from ..array import Array
 from ..complex_array import Complex
 from ..operands import floating, is_complex, own, unshared
+from ..stand_in import FUNCTIONS
 
 LONGEST_TABLE = 128
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import primitives as p
-from ..array import Array, StandIn, implements
+from ..array import Array
 from ..complex_array import Complex
 from ..errors import refusal
 from ..graph import BOOL, Node
 from ..operands import given, holds_stand_in, is_complex, parts, partwise, traced
+from ..stand_in import StandIn, implements
 from .creation import fitted
 from .places import Places
 from .views import viewed

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, StandIn, implements
+from ..array import Array
 from ..operands import complex_of, given, is_complex, nodes_of, parts, partwise, traced, unshared
+from ..stand_in import FUNCTIONS, StandIn, implements
 
 
 def on_axis(axis: int, index: Any) -> tuple[Any, ...]:

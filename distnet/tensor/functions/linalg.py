@@ -9,11 +9,12 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from .. import primitives as p
-from ..array import Array, implements, not_covered
+from ..array import Array
 from ..errors import TraceError
 from ..graph import Node
 from ..operands import ONE, ZERO, complex_of, floating, given, is_complex, node_of, nodes_of, own, traced, unshared
 from ..routines import on_matrices, unstacked
+from ..stand_in import implements, not_covered
 from .reductions import axes_of, squared_size
 from .taking import offsets
 from .ufuncs import root

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
-from ..array import Array, implements, not_covered
+from ..array import Array
 from ..operands import ZERO, given, own, partwise, unshared
+from ..stand_in import implements, not_covered
 from .joining import concatenate, on_axis
 from .views import gathered
 

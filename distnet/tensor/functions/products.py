@@ -8,9 +8,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import primitives as p
-from ..array import FUNCTIONS, UFUNCS, Array, implements
+from ..array import Array
 from ..graph import FLOAT64, Node
 from ..operands import given, is_complex, nodes_of, traced
+from ..stand_in import FUNCTIONS, UFUNCS, implements
 
 
 def _stacked_product(left: Node, right: Node) -> Node:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, implements
+from ..array import Array
 from ..graph import BOOL, INT
 from ..operands import (
     NAN,
@@ -26,6 +26,7 @@ from ..operands import (
     traced,
     unshared,
 )
+from ..stand_in import FUNCTIONS, implements
 from .ufuncs import root, truth
 
 

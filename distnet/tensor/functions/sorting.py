@@ -6,10 +6,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, StandIn, implements, not_covered
+from ..array import Array
 from ..errors import TraceError
 from ..graph import INT
 from ..operands import ONE, ZERO, as_array, floating, given, nodes_of, own, unshared
+from ..stand_in import FUNCTIONS, StandIn, implements, not_covered
 from ..trace import running_trace
 from .views import gathered
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..array import FUNCTIONS, UFUNCS, not_covered
+from .. import primitives as p
+from ..array import Array
 from ..operands import HALF, INFINITY, NAN, ONE, TWO, ZERO, floating, own
+from ..stand_in import FUNCTIONS, UFUNCS, not_covered
 from .ufuncs import alike, mapped
 
 
@@ -110,3 +112,27 @@ UFUNCS.update(
     eval_laguerre=_orthogonal(lambda x: ONE - x, lambda k: (-1 / (k + 1), (2 * k + 1) / (k + 1), k / (k + 1))),
 )
 FUNCTIONS[np.i0] = UFUNCS["i0"]
+
+
+def _less_peak(x: Any, axis: Any) -> tuple[Any, Any]:
+    peak = Array(p.apply("stop_gradient", np.max(x := floating(x), axis, keepdims=True).node))
+    return x - (peak := np.where(np.isfinite(peak), peak, ZERO)), peak
+
+
+def _softmax(x: Any, axis: Any = None) -> Any:
+    return (powers := np.exp(_less_peak(x, axis)[0])) / powers.sum(axis, keepdims=True)
+
+
+def _log_softmax(x: Any, axis: Any = None) -> Any:
+    return (shifted := _less_peak(x, axis)[0]) - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def _logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
+    shifted, peak = _less_peak(a if b is None else np.where(floating(b) == ZERO, -np.inf, a), axis)
+    total = (np.exp(shifted) if b is None else b * np.exp(shifted)).sum(axis, keepdims=keepdims)
+    logarithm = np.log(abs(total) if return_sign else total) + peak.reshape(total.shape)
+    return (logarithm, np.sign(total)) if return_sign else logarithm
+
+
+# SciPy converts their input before NumPy can dispatch, so only `adapting` reaches them.
+NO_UFUNCS: dict[str, Callable[..., Any]] = {"softmax": _softmax, "log_softmax": _log_softmax, "logsumexp": _logsumexp}

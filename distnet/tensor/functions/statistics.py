@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, implements, not_covered
+from ..array import Array
 from ..graph import FLOAT64, INT
 from ..operands import (
     HALF,
@@ -23,6 +23,7 @@ from ..operands import (
     parts,
     unshared,
 )
+from ..stand_in import FUNCTIONS, implements, not_covered
 from .products import conjugated
 from .reductions import axes_of, merged
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, StandIn, implements, writable
+from ..array import Array
 from ..errors import refusal
 from ..operands import ZERO, given, own, partwise, traced
+from ..stand_in import FUNCTIONS, StandIn, implements, writable
 from .indexing import DEPENDS_ON_DATA
 from .joining import on_axis
 from .views import hollow, read_only_view, viewed

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .. import primitives as p
-from ..array import UFUNCS, Array, writable
+from ..array import Array
 from ..operands import INFINITY, ZERO, floating, given, traced
+from ..stand_in import UFUNCS, writable
 from .calculus import running
 from .indexing import add_at
 from .joining import on_axis

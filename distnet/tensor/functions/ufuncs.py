@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from .. import primitives as p
-from ..array import UFUNCS, Array, implements, not_covered
+from ..array import Array
 from ..errors import refusal
 from ..graph import BOOL, INT
 from ..maps import MAPS
 from ..operands import HALF, INFINITY, ONE, TWO, ZERO, floating, given, node_of, nodes_of, own, traced
+from ..stand_in import UFUNCS, implements, not_covered
 
 _ON_BOOLEANS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
 _ON_BOOLEANS |= dict.fromkeys(("absolute", "floor", "ceil", "trunc"), "identity")

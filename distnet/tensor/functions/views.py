@@ -10,10 +10,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import primitives as p
-from ..array import FUNCTIONS, Array, View, implements
+from ..array import Array, View
 from ..errors import refusal
 from ..graph import Node
 from ..operands import given, partwise, traced, unshared
+from ..stand_in import FUNCTIONS, implements
 
 
 def viewed(a: Array, read: Callable[[Node], Node], write: Callable[[Node, Node], Node], layout: Any) -> Array:
