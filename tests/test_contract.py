@@ -17,6 +17,7 @@ from support.users_code import WEIGHT, Formula, OpaqueSine, X, Y, train, trained
 
 import distnet as dn
 from distnet.compile.program import Program
+from distnet.costs.regularizers import as_regularizer
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-7)
 SHARED = np.random.default_rng(0)
@@ -154,9 +155,8 @@ def test_a_regularizer_is_refused_what_it_cannot_follow():
         (lambda weight: weight * model.parameters["weight"], "dn.Objective"),
         (lambda weight: weight * alias, "frozen"),
     ):
-        cost = dn.Cost(model, dn.MSE(), {"weight": penalty})
         with pytest.raises(dn.TraceError, match=advice):
-            cost.update(cost.gradients(X, Y), dn.SGD(0.1))
+            as_regularizer(penalty, model).gradient(alias)
 
 
 def test_output_is_in_inference_mode_also_inside_an_objective():

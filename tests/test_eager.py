@@ -36,10 +36,9 @@ def test_print_and_breakpoint_show_each_steps_values(capsys, monkeypatch):
 def test_arrays_that_the_code_kept_hold_the_values_of_their_step():
     kept = []
     train(Formula(lambda x, w: (kept.append(x * w), x * w)[1]))
-    first, last = kept[0], kept[-1]
-    assert isinstance(first, np.ndarray)
-    close([first[0, 0] + 1, first.sum(), np.mean(first)], [X[0, 0] * WEIGHT[0] + 1, (X * WEIGHT).sum(), first.mean()])
-    close(last, X * trained_in_numpy(np.multiply, steps=1))
+    assert isinstance(kept[-1], np.ndarray)
+    close(kept[-1], X * trained_in_numpy(np.multiply, steps=1))
+    close([kept[-2][0, 0] + 1, kept[-2].sum()], [X[0, 0] * WEIGHT[0] + 1, np.sum(X * WEIGHT)])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tensor.errors import Line, refusal
+from ..tensor.errors import refusal
 from ..tensor.graph import Node, ordered
 from ..tensor.randomness_guard import FROZEN_RANDOMNESS
 from .attributes import borrowing
@@ -29,8 +29,8 @@ _CHANGING = (
     "the step from dn.context()"
 )
 _CONVERTED = (
-    "this value comes from a traced one that was turned into a Python number or an ordinary array, so its gradient "
-    "would be lost; keep it an array, or convert dn.stop_gradient(x) if it is meant to be a constant"
+    "a traced value becomes a Python number or an ordinary array here, and is then used, so its gradient would be "
+    "lost; keep it an array, or convert dn.stop_gradient(x) if it is meant to be a constant"
 )
 
 
@@ -64,7 +64,7 @@ def _other_values(arrays: Sequence[np.ndarray]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
+def unnoticed() -> Iterator[None]:
     """One who is debugging sees each pass once."""
     hook, sys.breakpointhook = sys.breakpointhook, lambda *_arguments, **_settings: None
     try:
@@ -121,12 +121,13 @@ def _compare(first: ModelTrace, outputs: Sequence[Node], second: ModelTrace, aga
         is_own_state = first.copied_state.get(a) in first.parameters or first.copied_state.get(a) in first.buffers
         differs = a.dtype != object and values[0] != values[1] and not is_own_state
         if differs or (a.op, a.shape) != (b.op, b.shape) or (a.op != "scan" and (a.setting,) != (b.setting,)):
-            line: Line | None = (second.lines or {}).get(b)
-            raise refusal(_CONVERTED if first.conversions.lose_gradients else _CHANGING, line, is_unreached=True)
+            if line := first.conversions.last_before(a):
+                raise refusal(_CONVERTED, line, is_unreached=True)
+            raise refusal(_CHANGING, (second.lines or {}).get(b), is_unreached=True)
 
 
 def require_repeatable(first: ModelTrace, outputs: Sequence[Node], retrace: Retrace) -> None:
-    with borrowing, _unnoticed() if first.is_eager else contextlib.nullcontext():
+    with borrowing, unnoticed() if first.is_eager else contextlib.nullcontext():
         numbers = _numbers_in_reach(first)
         with _other_values([*first.differentiated, *first.updated]):
             second = retrace()

@@ -5,8 +5,8 @@ only gets its new constants. Where none of the user's code ran, unchanged attrib
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..tensor.errors import TraceError
 from ..tensor.graph import Node, signature
 from .compiled import Compiled, Traced
 from .parametrized import Parametrized
-from .repeatable import require_repeatable
+from .repeatable import require_repeatable, unnoticed
 from .snapshot import Snapshot
 from .tracing import Mode, ModelTrace, Rows, is_eager
 
@@ -51,6 +51,10 @@ def _built(trace: ModelTrace, request: Request) -> tuple[list[Node], list[Placem
         outputs = [*outputs, *((node, "whole") for _, node in trace.changed_buffers())]
         trace.updated = [buffer for buffer, _ in trace.changed_buffers()]
     return [node for node, _ in outputs], [placement for _, placement in outputs], form
+
+
+def _filled(rows: Rows) -> Rows:
+    return rows._replace(arrays=[np.resize(x, (rows.count * rows.for_each_row, *x.shape[1:])) for x in rows.arrays])
 
 
 class Runner:
@@ -84,8 +88,16 @@ class Runner:
     def trace(
         self, request: Request, known: dict[Any, Any] | None = None, notes_lines: bool = False
     ) -> tuple[ModelTrace, list[Node], list[Placement], Any]:
-        """`known` has the values of the program's inputs, for an eager trace."""
-        return self._adapting(lambda: (trace := self._new_trace(request, known, notes_lines), *_built(trace, request)))
+        """A graph that is not to be run. `known` has the values of the program's inputs, for an eager trace.
+
+        One that `notes_lines` is eager only then. Others are when debugging, on the given rows over and over.
+        """
+        is_made_up = known is None and not notes_lines and is_eager()
+        known = self.inputs_of(replace(request, rows=[*map(_filled, request.rows)])) if is_made_up else known
+        with unnoticed() if is_made_up else nullcontext():
+            return self._adapting(
+                lambda: (trace := self._new_trace(request, known, notes_lines), *_built(trace, request))
+            )
 
     def inputs_of(self, request: Request) -> dict[Any, Any]:
         arrays = ((n, k, array) for n, rows in enumerate(request.rows) for k, array in enumerate(rows.arrays))
@@ -128,7 +140,7 @@ class Runner:
 
         def retrace() -> tuple[ModelTrace, list[Node]]:
             trace = self._new_trace(request, known if first.is_eager else None, notes_lines=True)
-            trace.conversions = Conversions(nudged=first.conversions.lose_gradients)
+            trace.conversions = Conversions(nudged=first.conversions.suspects)
             return trace, _built(trace, request)[0]
 
         require_repeatable(first, outputs, retrace)
