@@ -144,7 +144,7 @@ def test_bfloat16_pairs_round_to_nearest_even(rows, columns, axis, seed):
 @given(sizes, sizes, sizes, teams, seeds)
 def test_bfloat16_products_round_their_operands_and_sum_in_float32(rows, depth, columns, team, seed):
     """Through a step of training, which is float32 on a processor without such products."""
-    rows, depth, columns = rows + 1, depth + 1, columns + 1  # a sum of one term is a plain multiplication
+    rows, depth, columns = rows + 1, depth + 3, columns + 3  # narrower products are elementwise, in float32
     random, model = np.random.default_rng(seed), dn.Sequential(dn.Dense(depth, depth), dn.Dense(depth, columns))
     rounded = to_bfloat16 if processor.HAS_BFLOAT16 else np.asarray
     model.parameters["0.weight"][...] = np.eye(depth)

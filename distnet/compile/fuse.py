@@ -4,13 +4,18 @@ A loop stays open until something outside needs one of its values. Until then it
 own space, since nothing waits for it.
 """
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..kernels.fused import has_code
 from ..tensor.graph import Node, Shape, ordered, users_of
 
 _MOST_OPERATIONS, _MOST_INPUTS = 40, 16
+_COMPILING_BUDGET, _COST_OF_A_LOOP = 800, 6  # in operations, each of which takes some milliseconds to compile
 
 
 @dataclass(eq=False)
@@ -118,8 +123,33 @@ class _Scheduler:
         self._open[node] = loop
 
 
+def _formula_of(loop: FusedLoop) -> tuple[Any, ...]:
+    """Loops with the same one share their code."""
+    places = {node: place for place, node in enumerate((*loop.inputs, *loop.members))}
+    return tuple((node.setting, node.dtype, *map(places.get, node.inputs)) for node in loop.members)
+
+
+def _within_budget(steps: list[Step]) -> list[Step]:
+    """A graph with very many different loops keeps those that do the most work, and runs the others one by one."""
+    formulas = {step: _formula_of(step) for step in steps if isinstance(step, FusedLoop) and len(step.members) > 1}
+    work: Counter[Any] = Counter()
+    for loop, formula in formulas.items():
+        work[formula] += math.prod(loop.space)
+    ranked = [formula for formula, _ in work.most_common()]
+    costs = itertools.accumulate(len(formula) + _COST_OF_A_LOOP for formula in ranked)
+    too_dear = {formula for formula, cost in zip(ranked, costs, strict=True) if cost > _COMPILING_BUDGET}
+
+    def one_by_one(loop: FusedLoop) -> Iterator[FusedLoop]:
+        for node in sorted(loop.members, key=lambda node: node.serial):
+            inputs = dict.fromkeys(x for x in node.inputs if x.op != "literal")
+            yield FusedLoop(_space_of(node) or (), [node], inputs, [node])
+
+    parts = (one_by_one(x) if isinstance(x, FusedLoop) and formulas.get(x) in too_dear else (x,) for x in steps)
+    return list(itertools.chain.from_iterable(parts))
+
+
 def scheduled(outputs: Sequence[Node]) -> list[Step]:
     scheduler = _Scheduler(outputs)
     for node in scheduler.nodes:
         scheduler.add(node)
-    return scheduler.steps
+    return _within_budget(scheduler.steps)

@@ -1,4 +1,4 @@
-"""Rewrites of convolutions with so few channels on one side that they would leave most lanes of a tile idle."""
+"""Rewrites of products and convolutions that are so narrow that they would leave most of a tile idle."""
 
 import functools
 import math
@@ -8,7 +8,30 @@ from ..tensor import windows
 from ..tensor.graph import Node
 from ..tensor.windows import Margins, Window
 
-_FEW_CHANNELS, _MOST_PLANES = 4, 128
+_FEW_TERMS, _FEW_CHANNELS, _MOST_PLANES = 3, 4, 128
+
+
+def short_sum(node: Node) -> Node | None:
+    """As elementwise operations, which join the loops around them."""
+    left, right = node.inputs
+    depth = left.shape[-1]
+    if depth != 1 and not (0 < depth <= _FEW_TERMS < node.shape[-1] and left.op != "transpose"):
+        return None
+    columns = (p.select(left, p.along(left.ndim - 1, range(at, at + 1), left.ndim)) for at in range(depth))
+    rows = (p.select(right, p.along(right.ndim - 2, range(at, at + 1), right.ndim)) for at in range(depth))
+    return functools.reduce(p.add, map(p.multiply, columns, rows, strict=True))
+
+
+def one_column(node: Node) -> Node | None:
+    left, right = node.inputs
+    if right.ndim != 2 or node.shape[-1] != 1:
+        return None
+    if left.op != "transpose" or left.ndim != 2:
+        return p.reduce("sum", p.multiply(left, p.reshape(right, right.shape[:1])), [left.ndim - 1])
+    rows = left.inputs[0]
+    rows = rows.inputs[0] if rows.op == "reshape" and rows.inputs[0].shape[-1:] == rows.shape[-1:] else rows
+    terms = p.multiply(rows, p.reshape(right, (*rows.shape[:-1], 1)))
+    return p.reshape(p.reduce("sum", terms, range(rows.ndim - 1)), node.shape)
 
 
 def _is_narrow(window: Window, few: int, many: int) -> bool:

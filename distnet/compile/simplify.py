@@ -121,10 +121,6 @@ def _select_replaced(node: Node) -> Node | None:
     return x.inputs[1] if x.op == "replace" and x.setting == node.setting else None
 
 
-def _outer_product(node: Node) -> Node | None:
-    return p.multiply(*node.inputs) if node.inputs[0].shape[-1] == 1 else None
-
-
 # For each primitive, functions that give a node with the same value, or None.
 REWRITES: dict[str, tuple[Callable[[Node], Node | None], ...]] = {
     "map": (_drop_marks, _broadcast_last, _fold_literals, _cast_once, _gate_before_spreading),
@@ -133,7 +129,7 @@ REWRITES: dict[str, tuple[Callable[[Node], Node | None], ...]] = {
     "transpose": (_same_filling, _transpose_once),
     "broadcast": (_broadcast_once,),
     "select": (_same_filling, _select_replaced),
-    "matmul": (_outer_product,),
+    "matmul": (narrow.short_sum, narrow.one_column),
     "convolve": (narrow.convolution_by_taps,),
     "convolve_to_input": (narrow.input_gradient_as_convolution,),
     "convolve_to_weight": (narrow.weight_gradient_turned_round,),
