@@ -86,7 +86,9 @@ def main() -> None:
     names = [*STANDARD, *SCIENTIFIC]
     for name in names:
         _in_new_process("distnet", name)  # fills the cache
-    peaks = [[library, *(f"{_in_new_process(library, name):.0f}" for name in names)] for library in ("distnet", "torch")]
+    peaks = [
+        [library, *(f"{_in_new_process(library, name):.0f}" for name in names)] for library in ("distnet", "torch")
+    ]
     return print_table([["MB that training adds", *names], *peaks])
 
 

@@ -168,7 +168,10 @@ def _time_layer(name: str, size: str) -> list[str]:
     def peer_output(*inputs: torch.Tensor) -> torch.Tensor:
         return peer(inputs[0].movedim(-1, 1)).movedim(1, -1) if is_field else peer(*inputs)
 
-    target, optimizer = torch.ones_like(peer_output(*inputs)), torch.optim.SGD([*bias.parameters(), *module.parameters()], 1e-4)
+    target, optimizer = (
+        torch.ones_like(peer_output(*inputs)),
+        torch.optim.SGD([*bias.parameters(), *module.parameters()], 1e-4),
+    )
 
     def peer_step() -> None:
         optimizer.zero_grad()

@@ -41,7 +41,9 @@ def _is_narrow(window: Window, few: int, many: int) -> bool:
 
 def _reach(window: Window, margins: Margins) -> Margins | None:
     """The margins with which the output's gradient is convolved."""
-    reach = tuple((span - 1 - before, span - 1 - after) for span, (before, after) in zip(window.span, margins, strict=True))
+    reach = tuple(
+        (span - 1 - before, span - 1 - after) for span, (before, after) in zip(window.span, margins, strict=True)
+    )
     return reach if min(map(min, reach)) >= 0 else None
 
 

@@ -32,7 +32,9 @@ def _scan(machine: Machine, node: Node, *arrays: np.ndarray) -> list[np.ndarray]
     views = [item for item, _ in items]
     products = (x for x in ordered(loop.body.results) if x.op == "matmul" and x.setting.name == DENSE)
     factors = {x.inputs[1].setting for x in products if x.inputs[1].op == "argument" and x.inputs[1].ndim == 2}
-    panels = {at: packed(arrays[at]) for at in sorted(factors) if at >= loop.carries + loop.sequences and arrays[at].size}
+    panels = {
+        at: packed(arrays[at]) for at in sorted(factors) if at >= loop.carries + loop.sequences and arrays[at].size
+    }
     with repeated(loop.turns, [pair for pair in items if pair[1]]):
         body = Machine(machine.inputs, machine.hooks, [*carries, *views[: len(moving)], *invariants])
         body.packed = panels
