@@ -21,6 +21,8 @@ os.environ["DISTNET_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 import numpy as np
 import onnxruntime
 import torch
+from torch.jit._freeze import freeze  # PyTorch 2.16 keeps TorchScript, but no public names for it
+from torch.jit._trace import trace
 
 import distnet as dn
 from distnet.kernels.runtime.launch import Kernel
@@ -65,8 +67,8 @@ def peers(model: Any, module: torch.nn.Module, x: np.ndarray, folder: Path) -> d
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)
-    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but is what FTorch loads
-        script = torch.jit.optimize_for_inference(torch.jit.trace(module.eval(), torch.from_numpy(x)))
+    with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
+        script = freeze(trace(module.eval(), torch.from_numpy(x)))
     return {
         "onnxruntime": partial(session.run, None, {session.get_inputs()[0].name: x}),
         "TorchScript": partial(script.forward, torch.from_numpy(x)),
