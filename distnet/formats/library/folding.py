@@ -63,7 +63,7 @@ class Store:
             return loops.with_body(node, sources, lambda results: self.folded(results, {}))
         if node.op == "checked":
             x, is_wrong = sources
-            message = node.setting[1].replace("{}", "(a bad value)", 1).replace("got (a bad value)", "got another")
+            message = node.setting[1].replace("{}", "(a bad value)", 1)
             if message not in self.messages:
                 self.messages.append(message)
             is_any = p.reshape(p.reduce("max", is_wrong, range(is_wrong.ndim)), ())

@@ -52,7 +52,8 @@ class _Traced:
         if self.compiled.mixes_rows:
             raise TraceError(
                 "the model mixes rows, as x.mean(0) or a @ b.T does, but a library computes each row by itself. "
-                "Put what belongs together on another axis of one row, or keep the statistics in buffers"
+                "Put what belongs together on another axis of one row, and keep statistics in buffers. "
+                "For x[np.arange(len(x)), i], write np.take_along_axis"
             )
 
     def block(self, store: Store, rows: int, offset: int = 0) -> list[Node]:
