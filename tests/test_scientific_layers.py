@@ -27,6 +27,20 @@ def test_a_file_holds_the_layer(name, tmp_path):
         np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_onnxruntime_gives_the_same_output(name, tmp_path):
+    import onnxruntime
+
+    model, arrays = CASES[name].model(np.float32), members(CASES[name].batch(5))
+    arrays = [x.astype(np.float32) if x.dtype.kind != "i" else x for x in arrays]
+    shapes = [x.shape[1:] for x in arrays]
+    dn.export_onnx(model, tmp_path / "model.onnx", shapes if len(arrays) > 1 else shapes[0])
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    outputs = session.run(None, {given.name: x for given, x in zip(session.get_inputs(), arrays, strict=True)})
+    for found, expected in zip(outputs, members(model(*arrays)), strict=True):
+        assert_close(found, expected)
+
+
 @pytest.mark.parametrize(
     "name", ["attention by blocks", "GRU", "SpectralConv 2D", "ConvTranspose1D", "GroupNorm", "averaged messages"]
 )
@@ -107,6 +121,29 @@ def test_a_fourier_layer_gives_the_same_function_on_a_finer_grid():
 def test_arithmetic_in_a_graph_is_numpys():
     case = CASES["arithmetic in a graph"]
     assert_close(case.model().output(case.batch()), formula(*case.batch()))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float64])
+@pytest.mark.parametrize("start", [1_700_000_001, [1_700_000_001]])
+def test_arithmetic_in_a_graph_gets_timestamps_unrounded(start, dtype):
+    x = dn.Input()
+    elapsed = dn.Graph(x, x[:, :1] - start).output(np.array([[1_700_000_004, 0]], dtype))
+    np.testing.assert_array_equal(elapsed, np.float32([[3]]), strict=True)
+
+
+def test_metrics_leave_out_ignored_labels():
+    logits, labels = RANDOM.normal(size=(6, 5, 3)), RANDOM.integers(-1, 3, (6, 5))
+    labels[2] = -1
+    cost = dn.Cost(dn.Identity(), dn.CrossEntropy(ignored_label=-1))
+    scores = dn.evaluate(cost, logits, labels, metrics=["confusion_matrix"])
+    assert scores["accuracy"] == pytest.approx((logits.argmax(-1) == labels)[labels >= 0].mean())
+    assert scores["confusion_matrix"].sum() == (labels >= 0).sum()
+
+
+def test_metrics_get_a_gaussians_means():
+    estimate, y = RANDOM.normal(size=(9, 2)), RANDOM.normal(size=9)
+    scores = dn.evaluate(dn.Cost(dn.Identity(), dn.GaussianLikelihood()), estimate, y, metrics=["mae"])
+    assert scores["mae"] == pytest.approx(abs(estimate[:, 0] - y).mean(), rel=1e-5)
 
 
 def test_a_saved_model_gives_targets_in_their_own_units(tmp_path):

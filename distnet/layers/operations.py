@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..core.arguments import choice, flag, whole_number
-from ..core.arrays import Batch, map_batch, members
+from ..core.arrays import Batch, members
 from ..core.function import Node, ParametricFunction
 from ..core.layer import Layer
 from ..core.tracing import in_model_type, running
+from ..tensor.array import Array
 from .merging import stretchable
 
 _UFUNCS = {
@@ -57,11 +58,17 @@ class Elementwise(Operation):
             pairs = zip(reversed(shape), reversed(x.shape), strict=False)
             if len(shape) >= x.ndim or any(own != given and 1 not in (own, given) for own, given in pairs):
                 raise running().shape_error(f"samples that broadcast with its constant's shape {shape}", x)
-        return map_batch(in_model_type, stretchable(x) if count > 1 else x)
+        return stretchable(x) if count > 1 else x
 
     def compute(self, x: Any) -> Any:
-        inputs = iter(members(x))
-        return _UFUNCS[self.name](*(next(inputs) if each is None else each for each in self.operands))
+        # Data keeps its digits until the result is known, as the difference of two timestamps needs.
+        inputs = [each if each.dtype.kind == "f" else each.astype(np.float64) for each in members(x)]
+        dtype = inputs[0].dtype
+        operands = [
+            inputs.pop(0) if each is None else Array(running().constant(np.array(each), dtype))
+            for each in self.operands
+        ]
+        return in_model_type(_UFUNCS[self.name](*operands))
 
 
 class Reduce(Operation):
@@ -87,7 +94,7 @@ def _encoded(item: Any) -> Any:
         return None if item is None else "..."
     if isinstance(item, slice):
         return {"slice": [None if each is None else _place(each) for each in (item.start, item.stop, item.step)]}
-    return [*map(_place, item)] if isinstance(item, list | range | np.ndarray) else _place(item)
+    return [*map(_place, item)] if np.iterable(item) and not isinstance(item, str) else _place(item)
 
 
 def _place(item: Any) -> int:
