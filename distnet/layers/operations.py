@@ -63,11 +63,9 @@ class Elementwise(Operation):
     def compute(self, x: Any) -> Any:
         # Data keeps its digits until the result is known, as the difference of two timestamps needs.
         inputs = [each if each.dtype.kind == "f" else each.astype(np.float64) for each in members(x)]
-        dtype = inputs[0].dtype
-        operands = [
-            inputs.pop(0) if each is None else Array(running().constant(np.array(each), dtype))
-            for each in self.operands
-        ]
+        trace, dtype = running(), inputs[0].dtype
+        constants = (Array(trace.constant(each, dtype)) if isinstance(each, list) else each for each in self.operands)
+        operands = [inputs.pop(0) if each is None else each for each in constants]
         return in_model_type(_UFUNCS[self.name](*operands))
 
 
