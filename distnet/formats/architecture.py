@@ -87,7 +87,7 @@ def _build_around(architecture: dict[str, Any], tensors: dict[str, np.ndarray]) 
     model = _build_layers(architecture["layers"], sum(array.size for array in tensors.values()))
     for prefix, layer in walk(model):
         vars(layer)["_dtype"] = dtype
-        for store, shapes in layer.shapes().items():  # type: ignore[attr-defined]
+        for store, shapes in layer.shapes().items():
             arrays = vars(layer)[store] = {}
             for name, shape in shapes.items():
                 found = unused.pop(prefix + name, None)

@@ -22,7 +22,7 @@ def _steps(count: int) -> Any:
 def _at_once(queries: Any, places: Any, keys: Any, values: Any, mask: Any, rate: float) -> Any:
     """`places` are the queries' steps where they see no later key, and else None."""
     scores = queries @ keys.mT
-    is_seen = None if places is None else _steps(keys.shape[2]) <= places[:, None]
+    is_seen: Any = None if places is None else _steps(keys.shape[2]) <= places[:, None]
     if mask is not None:
         is_seen = mask[:, None, None] if is_seen is None else mask[:, None, None] & is_seen
     if is_seen is not None:  # finite, so that a query with nothing to see gives no NaN

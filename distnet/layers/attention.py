@@ -45,7 +45,7 @@ class Attending(SequenceLayer):
         return dict.fromkeys(("query", "key", "value", "output"), (self.size, self.size))
 
     def parameter_shapes(self) -> Shapes:
-        shapes = {}
+        shapes: Shapes = {}
         for name, shape in self.projections().items():
             shapes |= {f"{name}.weight": shape} | ({f"{name}.bias": shape[1:]} if self.bias else {})
         return shapes

@@ -35,5 +35,5 @@ class Embedding(Layer):
 
     def compute(self, x: Any) -> Any:
         ids = checked_ids(x, 0, self.categories, f"{self!r} takes whole numbers from 0 to {self.categories - 1}").node
-        table = self.parameters["weight"][None].node
-        return Array(p.gather(table, p.reshape(ids, (1, x.size)))).reshape(*x.shape, self.size)
+        table: Any = self.parameters["weight"][None]
+        return Array(p.gather(table.node, p.reshape(ids, (1, x.size)))).reshape(*x.shape, self.size)

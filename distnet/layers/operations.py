@@ -14,7 +14,7 @@ from ..core.tracing import in_model_type, running
 from ..tensor.array import Array
 from .merging import stretchable
 
-_UFUNCS = {
+_UFUNCS: dict[str, Any] = {
     ufunc.__name__: ufunc
     for ufunc in (
         *(np.add, np.subtract, np.multiply, np.divide, np.power, np.maximum, np.minimum, np.hypot, np.arctan2),
