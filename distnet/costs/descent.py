@@ -44,7 +44,7 @@ class Descent:
             weights = slot.array if self._is_in_place else np.array(slot.array, layout.dtype, order="C")
             gradient = aligned_zeros(weights.shape, layout.dtype)
             state = optimizer.state_of(slot.name, weights.shape, layout.dtype)
-            own = [as_regularizer(each) for each in regularizers.get(slot.name, ())]
+            own = [as_regularizer(each, model) for each in regularizers.get(slot.name, ())]
             self._pieces.append(Piece(slot.name, weights, gradient, gradient, state, own))
         self._sums, self._sum_each = np.zeros((len(self._pieces), 1)), Tape(Workspace())
         with self._sum_each.recording(run=False):

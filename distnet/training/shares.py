@@ -20,7 +20,7 @@ State = dict[str, dict[str, np.ndarray]]
 def regularizers_by_name(cost: Cost) -> dict[str, list[Regularizer]]:
     """A callback may add to `cost.regularizers` whatever the constructor takes: a glob, and one without a list."""
     given = checked_regularizers(cost.regularizers, cost.trainable)
-    return {name: [as_regularizer(each) for each in listed] for name, listed in given.items()}
+    return {name: [as_regularizer(each, cost.trainable) for each in listed] for name, listed in given.items()}
 
 
 class Shares:
