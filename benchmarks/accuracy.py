@@ -9,20 +9,19 @@ from examples.fashion_mnist import load
 
 from .contenders.with_distnet import build
 from .running import print_table
-from .workloads import STANDARD
+from .workloads import FASHION_MNIST, STANDARD
 
 EPOCHS = {"mlp": 10, "cnn": 1}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="the folder of Fashion-MNIST")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    x_test, y_test = load(arguments.data)[1]
+    x_test, y_test = load(FASHION_MNIST)[1]
     table = [["test accuracy, %", "float32", "bfloat16"]]
     for name, epochs in EPOCHS.items():
-        workload = replace(STANDARD[name], rows=60_000, fashion_mnist=arguments.data)
+        workload = replace(STANDARD[name], rows=60_000)
         data, row = workload.data(), [f"{name}, {epochs} epoch{'s' * (epochs > 1)}"]
         for precision in table[0][1:]:
             scores = []

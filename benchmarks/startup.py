@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from .running import ROOT, print_table
 from .workloads import STANDARD, WORKLOADS
@@ -19,8 +20,9 @@ def _first_step(name: str) -> None:
 
     from .contenders.with_distnet import build
 
-    workload = replace(WORKLOADS[name], rows=2 * WORKLOADS[name].batch)
-    cost, (x, y) = build(workload), workload.data()
+    workload = WORKLOADS[name]
+    cost, x = build(workload), np.random.default_rng(0).random((workload.batch, *workload.input_shape), np.float32)
+    y = np.zeros((len(x), workload.widths[-1]) if workload.loss == "mse" else len(x), np.float32)
     dn.fit(cost, x, y, optimizer=dn.Adam(), batch_size=workload.batch, max_steps=1)
     # Not getrusage, whose peak outlives exec and may be the launcher's.
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())

@@ -27,10 +27,11 @@ def _one_turn(call: Callable[[], object]) -> float:
     return median(times)
 
 
-def compare(own: Callable[[], object], peer: Callable[[], object]) -> str:
-    """distnet's time for a call, and how many times as fast that is as the peer's."""
-    own(), peer()
-    turns = [(_one_turn(own), _one_turn(peer)) for _ in range(_TURNS)]
-    own_seconds, peer_seconds = map(median, zip(*turns, strict=True))
+def compare(own: Callable[[], object], *peers: Callable[[], object]) -> str:
+    """distnet's time for a call, and how many times as fast that is as each peer's."""
+    for call in (own, *peers):
+        call()
+    turns = [[_one_turn(call) for call in (own, *peers)] for _ in range(_TURNS)]
+    own_seconds, *peers_seconds = map(median, zip(*turns, strict=True))
     shown = f"{own_seconds * 1e6:,.0f} µs" if own_seconds < 1e-2 else f"{own_seconds * 1e3:,.0f} ms"
-    return f"{shown}, {peer_seconds / own_seconds:.1f}x"
+    return ", ".join([shown, *(f"{seconds / own_seconds:.1f}x" for seconds in peers_seconds)])

@@ -50,7 +50,8 @@ class Workload:
         """Fashion-MNIST where its shape fits, and else noise with targets that can be learned from it."""
         if self.input_shape in ((784,), (28, 28, 1)):
             x, y = load(FASHION_MNIST)[0]
-            return x[: self.rows].reshape(-1, *self.input_shape), y[: self.rows]
+            rows = np.arange(self.rows) % len(x)
+            return x[rows].reshape(-1, *self.input_shape), y[rows]
         random = np.random.default_rng(0)
         x = random.standard_normal((self.rows, *self.input_shape), np.float32)
         flat = x.reshape(self.rows, -1)

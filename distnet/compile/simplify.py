@@ -111,6 +111,15 @@ def _transpose_once(node: Node) -> Node | None:
     return p.transpose(x.inputs[0], [x.setting[axis] for axis in node.setting]) if x.op == "transpose" else None
 
 
+def _transpose_operands(node: Node) -> Node | None:
+    """The gradient of `a @ b.mT` by `b` is then computed as it is needed, and not turned afterwards."""
+    (x,), last = node.inputs, node.ndim - 1
+    if x.op != "matmul" or x.inputs[1].ndim == 2 or x.inputs[0].op != "transpose" or node.setting[-1] != last - 1:
+        return None
+    turned = p.matmul(*map(p.swap_last_axes, reversed(x.inputs)))
+    return p.transpose(turned, [{last: last - 1, last - 1: last}.get(axis, axis) for axis in node.setting])
+
+
 def _broadcast_once(node: Node) -> Node | None:
     (x,) = node.inputs
     return p.broadcast(x.inputs[0], node.shape) if x.op == "broadcast" else None
@@ -126,7 +135,7 @@ REWRITES: dict[str, tuple[Callable[[Node], Node | None], ...]] = {
     "map": (_drop_marks, _broadcast_last, _fold_literals, _cast_once, _gate_before_spreading),
     "reduce": (_reduce_less, _sum_before_spreading),
     "reshape": (_reshape_once,),
-    "transpose": (_same_filling, _transpose_once),
+    "transpose": (_same_filling, _transpose_once, _transpose_operands),
     "broadcast": (_broadcast_once,),
     "select": (_same_filling, _select_replaced),
     "matmul": (narrow.short_sum, narrow.one_column),

@@ -10,7 +10,7 @@ from .offsets import offsets
 from .panels import Matrix, add_up, is_contiguous, packable, partial_sums
 from .product_loops import Finish, activate_tile, dot_rows, multiply, pack_panels
 from .runtime.arguments import FLOAT, INTEGER, Setting, setting
-from .runtime.processor import lanes_of
+from .runtime.processor import LINE_BYTES, lanes_of
 from .runtime.tape import empty, is_shared_out, launch
 from .runtime.tracing import INDEX
 from .runtime.workspace import aligned_zeros
@@ -136,9 +136,10 @@ def _blocking(right: np.ndarray, rows: int, depth: int) -> tuple[int, int, int]:
     """Rows and depth of a block, and the right operand's stride if it needs no packing."""
     columns, panel_width = right.shape[-1], WIDEST * lanes_of(right.dtype)
     few_rows = rows <= HEIGHTS[WIDEST]
-    direct = right.flags.c_contiguous and (columns <= panel_width or few_rows)
+    is_near = columns <= 4 * panel_width and columns * right.itemsize % LINE_BYTES == 0  # its rows' lines, in the cache
+    direct = right.flags.c_contiguous and (columns <= panel_width or few_rows or is_near)
     # With few rows the right operand is read once, and a shallow block streams it row by row.
-    deepest = 16 if direct and columns > 2 * panel_width else DEEPEST
+    deepest = 16 if direct and few_rows and columns > 2 * panel_width else DEEPEST
     block_depth = max(1, -(-depth // max(1, -(-depth // deepest))))
     block_rows = rows if columns <= panel_width else _LEFT_BLOCK_BYTES // (block_depth * right.itemsize)
     blocks = -(-rows // block_rows)

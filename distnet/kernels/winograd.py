@@ -98,7 +98,9 @@ def _convolve(
             count = minimum(last - start, _BLOCK)
             for row, place in _places(start, count, count + count % 2, grid):  # a tile has an even number of rows
                 transform_patch(x, place, patches, row)
-            _multiply(tiles, 16, (patches, rows, steps, x[4] * x[7][0]), kernel, (products, out_rows), (count, y[4]), zeros)
+            _multiply(
+                tiles, 16, (patches, rows, steps, x[4] * x[7][0]), kernel, (products, out_rows), (count, y[4]), zeros
+            )
             for row, place in _places(start, count, count, grid):
                 write_outputs(products, row, y, place, finish)
 

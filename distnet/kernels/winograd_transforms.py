@@ -72,7 +72,9 @@ def _planes(images: Any, place: Any) -> Iterator[tuple[Value, Any]]:
         yield plane * ((images[4] + size - 1) & -size), _pixels(inside, (volume * depth + at, *place[1:]), 4)
 
 
-def _transform(matrix: np.ndarray, pixels: Any, channels: Value, points: Any, row: Value, rows: slice, first: Any = 0) -> None:
+def _transform(
+    matrix: np.ndarray, pixels: Any, channels: Value, points: Any, row: Value, rows: slice, first: Any = 0
+) -> None:
     is_used = matrix[rows].any(axis=0)
     for channel, count in chunks(0, channels, lanes(points[0])):
         unused = [broadcast(points[0], 0)] * len(pixels)

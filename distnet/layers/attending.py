@@ -54,7 +54,7 @@ def attend(queries: Any, keys: Any, values: Any, mask: Any, causal: bool, rate: 
     if not causal:
         return _by_blocks(queries, None, keys, values, mask, rate)
     length = queries.shape[2]
-    stages, parts = min(CAUSAL_STAGES, -(-length // BLOCK)), []
+    stages, parts = min(CAUSAL_STAGES, -(-2 * length // BLOCK)), []
     for start, stop in itertools.pairwise(length * stage // stages for stage in range(stages + 1)):
         seen = keys[:, :, :stop], values[:, :, :stop], None if mask is None else mask[:, :stop]
         parts.append(_by_blocks(queries[:, :, start:stop], _steps(length)[start:stop], *seen, rate))

@@ -82,7 +82,9 @@ def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     return users
 
 
-def rewritten(outputs: Sequence[Node], rewrite: Rewrite, known: dict[Node, Node] | None = None, after: int = -1) -> list[Node]:
+def rewritten(
+    outputs: Sequence[Node], rewrite: Rewrite, known: dict[Node, Node] | None = None, after: int = -1
+) -> list[Node]:
     """A new graph, where `rewrite(node, its new inputs)` stands for each node that is not `known`.
 
     Nodes up to the serial number `after` stay as they are.

@@ -72,7 +72,10 @@ def test_the_average_is_pytorchs():
     cost = new_cost()
     twin = Twin(cost.estimator)
     holder = torch.nn.ParameterList(twin.parameters.values())  # it shares their memory
-    peer, averaged = torch.optim.Adam(twin.parameters.values(), 0.02), AveragedModel(holder, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+    peer, averaged = (
+        torch.optim.Adam(twin.parameters.values(), 0.02),
+        AveragedModel(holder, multi_avg_fn=get_ema_multi_avg_fn(0.9)),
+    )
     for start in [*range(0, 23, 5)] * 4:
         peer.zero_grad()
         loss_of(twin, slice(start, start + 5)).backward()

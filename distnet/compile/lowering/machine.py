@@ -58,6 +58,7 @@ class Machine:
         self._arrays: dict[Node, Any] = {}
         self._uses: Counter[Node] = Counter()
         self._destinations: dict[Node, np.ndarray] = {}
+        self._orders: dict[Node, tuple[int, ...]] = {}  # of the axes in memory
         self._wholes: dict[Node, tuple[Node, Any]] = {}
         self.packed: dict[int, Any] = {}  # by their place, the arguments that a loop has copied into panels
         self._owners: dict[Node, Node] = {}  # of the scratch memory that a value lies in
@@ -66,10 +67,12 @@ class Machine:
         self.results: list[Any] = []
 
     def new(self, node: Node, anywhere: bool = True) -> np.ndarray:
-        """Contiguous memory for a node's value: where it is wanted in the end, if the node can write `anywhere`."""
+        """Memory for a node's value: where it is wanted in the end, if the node can write `anywhere`."""
         if anywhere and node in self._destinations:
             return self._destinations[node]
         self._owners[node] = node
+        if axes := self._orders.get(node):
+            return empty(tuple(node.shape[axis] for axis in axes), node.dtype).transpose(np.argsort(axes))
         return empty(node.shape, node.dtype)
 
     def _part_of_whole(self, node: Node) -> np.ndarray:
@@ -78,6 +81,15 @@ class Machine:
         if whole not in self._destinations:
             self._destinations[whole] = self.new(whole)
         return self._destinations[whole][index]
+
+    def _note_orders(self, steps: Sequence[Step]) -> None:
+        """A stack of products is laid out as its transpose, if that is then to be reshaped."""
+        for step in (step for step in steps if isinstance(step, Node) and step.op == "reshape"):
+            turned = step.inputs[0]
+            if turned.op == "transpose" and turned.setting[-1] == turned.ndim - 1:
+                product = turned.inputs[0]
+                if product.op == "matmul" and product.inputs[1].ndim > 2 and self._uses[product] == 1:
+                    self._orders[product] = turned.setting
 
     def _note_wholes(self, steps: Sequence[Step]) -> None:
         for whole in (step for step in steps if isinstance(step, Node) and step.op == "concatenate"):
@@ -136,6 +148,7 @@ class Machine:
         self._uses.update([*outputs, *(source for step in steps for source in _sources(step))])
         self._aim(outputs, destinations)
         self._note_wholes(steps)
+        self._note_orders(steps)
         for step in steps:
             if isinstance(step, Node) and step.op == "result":
                 self.wanted_results[step.inputs[0]][step.setting] = step
