@@ -25,7 +25,7 @@ def test_print_and_breakpoint_show_each_steps_values(capsys, monkeypatch):
     def function(x, w):
         if dn.context().training:
             print(w, f"{w[0]:.3f}", float(w.sum()), isinstance(w, np.ndarray))
-            breakpoint()  # noqa: T100
+            breakpoint()
         return x * w
 
     train(Formula(function))

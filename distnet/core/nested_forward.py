@@ -23,7 +23,7 @@ def nested_forward(function: Any, data: Any, context: ForwardContext) -> tuple[B
     )
     length = len(inputs[0])
     factor, rest = divmod(length, max(1, here.own))
-    is_split = here.sum_in_place is not None and not rest and factor > 0
+    is_split = (here.sum_in_place is not None or here.own < here.rows) and not rest and factor > 0
     rows, factor = (length, 1) if rest or not factor else (here.rows if is_split else length // factor, factor)
     hooks = Hooks(here.sum_in_place) if is_split else None
 

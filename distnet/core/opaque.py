@@ -200,7 +200,8 @@ def call_opaque(function: Any, trace: ModelTrace, x: Batch) -> Batch:
     if key not in trace.notes:
         samples = trace.samples(nodes)
         rows = min(map(len, samples))
-        samples = [np.array(sample[:rows]) for sample in samples]
+        copies = 2 if rows == 1 and function.children() else 1  # one row cannot show that its layers mix rows
+        samples, rows = [np.repeat(sample[:rows], copies, 0) for sample in samples], rows * copies
         context = ForwardContext(trace.dtype, RowsHere(rows, rows, 0, 0, None), mixes_rows=False)
         trace.notes[key] = samples, callee.forward(samples, context)[0], context.mixes_rows
     callee.sample, callee.output, mixes_rows = trace.notes[key]

@@ -8,7 +8,7 @@ import numpy as np
 from ..compile import place
 from ..core.tracing import ModelTrace
 from ..tensor import primitives as p
-from ..tensor.evaluator import evaluate
+from ..tensor.evaluator import value_of
 from ..tensor.graph import Node, signature
 from ..tensor.trace import suspended
 
@@ -78,26 +78,28 @@ def _ending(estimate: Node) -> tuple[list[Node], list[Node]]:
         elif node not in ending:
             ending.add(node)
             pending += node.inputs
-    return list(ending), sorted(free, key=lambda node: node.serial)
+    return sorted(ending, key=lambda node: node.serial), sorted(free, key=lambda node: node.serial)
 
 
-def _extremes(estimate: Node, free: list[Node], trace: ModelTrace) -> Iterator[np.ndarray]:
+def _extremes(estimate: Node, trace: ModelTrace) -> Iterator[np.ndarray]:
     """The estimate for small and for very large values of those."""
+    ending, free = _ending(estimate)
     random, inputs = np.random.default_rng(0), trace.inputs | place.Place(len(trace.rows)).inputs
     for centre, spread in ((0, 1), (0, 30), (40, 1), (-40, 1), (0, 30), (0, 30)):
         given = {x: random.normal(centre * x.is_float, spread * x.is_float, x.shape).astype(x.dtype) for x in free}
         try:
             with suspended(), np.errstate(all="ignore"):
-                values = evaluate([estimate], inputs, given)[0]
-        except Exception:  # a layer may refuse such inputs
+                for node in ending:
+                    given[node] = value_of(node, [given[source] for source in node.inputs], inputs)
+        except ValueError, IndexError, ArithmeticError:  # a layer may refuse such inputs
             continue
-        yield values.reshape(-1, estimate.shape[-1] if estimate.ndim > 1 else 1)
+        yield given[estimate].reshape(-1, estimate.shape[-1] if estimate.ndim > 1 else 1)
 
 
-def _verdict(estimate: Node, free: list[Node], normalization: str, trace: ModelTrace) -> bool | None:
+def _verdict(estimate: Node, normalization: str, trace: ModelTrace) -> bool | None:
     """True for probabilities, False for logits, and None for what is neither."""
     values = np.concatenate(
-        [np.empty((0, estimate.shape[-1] if estimate.ndim > 1 else 1)), *_extremes(estimate, free, trace)]
+        [np.empty((0, estimate.shape[-1] if estimate.ndim > 1 else 1)), *_extremes(estimate, trace)]
     )
     if not len(values := values[np.isfinite(values).all(1)]):
         return False
@@ -110,12 +112,12 @@ def _verdict(estimate: Node, free: list[Node], normalization: str, trace: ModelT
 
 def are_probabilities(estimate: Node, normalization: str, trace: ModelTrace) -> bool:
     """For an estimate whose `logits_of` cannot be had, such as a mean of sigmoids. Raises where that is unclear."""
-    ending, free = _ending(estimate)
+    ending, _ = _ending(estimate)
     if all(x.op in (*_MOVES, "input", "literal") or x.is_map("add", "cast", "identity", "relu") for x in ending):
         return False
     key: Any = "probabilities", normalization, signature([estimate])
     if key not in trace.notes:
-        trace.notes[key] = _verdict(estimate, free, normalization, trace)
+        trace.notes[key] = _verdict(estimate, normalization, trace)
     may_change = any(x.op == "call" or (x.op == "input" and x.setting[0] == place.STATE) for x in ending)
     may_change &= not any(x.is_map("sigmoid", "exp", "tanh") for x in ending) or any(x.op == "call" for x in ending)
     if trace.notes[key] is None or (trace.notes[key] and may_change):

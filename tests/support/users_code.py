@@ -53,3 +53,32 @@ def trained_in_numpy(function, x=X, y=Y, steps=2):
     for _ in range(steps):
         weight = weight - 0.1 * slopes(lambda weight: np.mean((function(x.copy(), weight.copy()) - y) ** 2), weight)
     return weight
+
+
+def _nested(x, w):
+    def outer(state, item):
+        return dn.scan(lambda inner, value: (np.sin(inner + value * item), None), state, x * w)[0], state
+
+    return dn.scan(outer, x[:, 0], x)[1]
+
+
+def _in_place(x, w):
+    total = np.zeros_like(x)
+
+    def step(state, item):
+        state *= item[:, None]
+        total[:, 1:] += state[:, 1:]
+        return state, None
+
+    return dn.scan(step, x * w, x)[0] + total
+
+
+SCANS = {
+    "carries that swap": lambda x, w: dn.scan(lambda s, v: ((s[1], s[0] * v), s[0]), (x[:, 0], x[:, 1]), x * w)[1],
+    "mixing rows": lambda x, w: dn.scan(lambda s, v: (np.sin(s - s.mean() + v * v.max()), s), x[:, 0], x * w)[1],
+    "one number carried": lambda x, w: dn.scan(lambda s, v: (s + v.mean(), s * v), 0.0, x * w)[1],
+    "down the rows": lambda x, w: dn.scan(lambda s, v: (s / 2 + v, s), w, (x * w).T)[1].T,
+    "a counter": lambda x, w: dn.scan(lambda s, v: (s + 1, v * w[s] + x[:, s]), 0, x)[1],
+    "nested": _nested,
+    "in place": _in_place,
+}
