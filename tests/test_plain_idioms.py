@@ -29,7 +29,10 @@ def accumulated(x, w):
     total = np.ones(x.shape)
     first = total[:, :1]
     total += x * w
-    return total + first
+    steps, offsets = np.linspace(0, 1, 3), np.array([0.0, 1.0, 2.0])
+    steps += np.ones(3)
+    offsets *= w
+    return total + first * steps + offsets
 
 
 def with_constants_that_are_still_ordinary(x, w):

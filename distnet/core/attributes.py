@@ -13,7 +13,7 @@ from ..tensor.errors import is_users
 from ..tensor.trace import Trace
 
 # Held by the thread that has changed a model for the sake of a trace.
-borrowing = threading.RLock()
+model_lock = threading.RLock()
 _MOST_ITEMS = 1000
 
 
@@ -41,7 +41,7 @@ def _from_classes(holder: Any) -> dict[str, Any]:
 def traced_attributes(holder: Any, trace: Trace) -> Iterator[None]:
     """Other names for parameters, alone or in dicts and lists, hold stand-ins meanwhile."""
     attributes = getattr(holder, "__dict__", {})
-    with borrowing:
+    with model_lock:
         own = {name: value for name, value in attributes.items() if not name.startswith("own_")}
         before = _from_classes(holder) | own if trace.adapts_names else own
         shown = {name: _shown(value, trace) for name, value in before.items()}

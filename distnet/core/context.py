@@ -47,7 +47,7 @@ class TracedContext(Context):
         self._trace, self.training, self.rows = trace, training, trace.rows[0]
 
     @property
-    def step(self) -> Array:  # type: ignore[override]
+    def step(self) -> Array:
         return Array(place.number(place.STEP))
 
     def _row_numbers(self, length: int) -> Node:

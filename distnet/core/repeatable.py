@@ -16,7 +16,7 @@ import numpy as np
 from ..tensor.errors import refusal
 from ..tensor.graph import Node, ordered
 from ..tensor.randomness_guard import FROZEN_RANDOMNESS
-from .attributes import borrowing
+from .attributes import model_lock
 from .tracing import ModelTrace
 
 type Retrace = Callable[[], tuple[ModelTrace, Sequence[Node]]]
@@ -44,7 +44,7 @@ _probes = _Probes()
 
 def probes_by_other_threads() -> int:
     """Parameters are wrong during a probe, so whatever ran while this number rose must run again."""
-    with borrowing:
+    with model_lock:
         return _probes.everyones[0] - _probes.own
 
 
@@ -127,7 +127,7 @@ def _compare(first: ModelTrace, outputs: Sequence[Node], second: ModelTrace, aga
 
 
 def require_repeatable(first: ModelTrace, outputs: Sequence[Node], retrace: Retrace) -> None:
-    with borrowing, unnoticed() if first.is_eager else contextlib.nullcontext():
+    with model_lock, unnoticed() if first.is_eager else contextlib.nullcontext():
         numbers = _numbers_in_reach(first)
         with _other_values([*first.differentiated, *first.updated]):
             second = retrace()

@@ -50,7 +50,9 @@ def _to_be_filled(function: Callable[..., Any], *arguments: Any, **settings: Any
 def _converted(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
     if arguments and holds_stand_in(arguments[0]) and "like" not in settings:
         return FUNCTIONS[function](*arguments, **settings)
-    return _as_table(function, *arguments, **settings)
+    made = _as_table(function, *arguments, **settings)
+    is_new = arguments and isinstance(arguments[0], list | tuple)
+    return _to_be_filled(np.asarray, made) if is_new and made.dtype.kind == "f" else made
 
 
 def _as_table(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:

@@ -21,6 +21,10 @@ KEPT = (
     "this traced value was kept from an earlier call; keep state in the layer's buffers, "
     "and return what is needed outside"
 )
+_UNWRITABLE = (
+    "a traced value cannot be written into an ordinary array; make that array here, with "
+    "np.zeros_like(x, shape=...), or write a = a + b in place of a += b. State belongs in the layer's buffers"
+)
 
 
 def implements[Function: Callable[..., Any]](*functions: Any) -> Callable[[Function], Function]:
@@ -54,8 +58,8 @@ def _runs_in_numpy(is_covered: bool) -> bool:
     return trace is None or (not is_covered and (trace.is_eager or trace.adapts_names))
 
 
-def _in_numpy(function: Any, name: str, arguments: Any, settings: Any) -> Any:
-    return function(*plain(tuple(arguments), _uncovered(name)), **plain(settings, _uncovered(name)))
+def _in_numpy(function: Any, reason: str, arguments: Any, settings: Any) -> Any:
+    return function(*plain(tuple(arguments), reason), **plain(settings, reason))
 
 
 def _dispatch(table: dict[Any, Callable[..., Any]], key: Any, name: str, arguments: Any, settings: Any) -> Any:
@@ -73,11 +77,7 @@ def _dispatch(table: dict[Any, Callable[..., Any]], key: Any, name: str, argumen
 
 def writable(array: Any) -> Any:
     if not isinstance(array, StandIn):
-        raise refusal(
-            "a traced value cannot be written into an ordinary array; "
-            "make that array with np.zeros_like(x, shape=...), or write a = a + b in place of a += b",
-            is_unreached=True,
-        )
+        raise refusal(_UNWRITABLE, is_unreached=True)
     return array
 
 
@@ -133,7 +133,9 @@ class StandIn(_Untyped):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *arguments: Any, **settings: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if _runs_in_numpy(name in UFUNCS):
-            return _in_numpy(getattr(ufunc, method), name, arguments, settings)
+            return _in_numpy(getattr(ufunc, method), _uncovered(name), arguments, settings)
+        if any(isinstance(out, np.ndarray) for out in settings.get("out", ())) and _runs_in_numpy(is_covered=False):
+            return _in_numpy(getattr(ufunc, method), _UNWRITABLE, arguments, settings)
         if method == "__call__" and settings.keys() - {"out"}:
             return _dispatch(FUNCTIONS, "ufunc with settings", name, (ufunc, arguments, settings.get("out")), settings)
         return _dispatch(UFUNCS, name, name, arguments, settings)
@@ -141,7 +143,7 @@ class StandIn(_Untyped):
     def __array_function__(self, function: Any, _types: Any, arguments: Any, settings: dict[str, Any]) -> Any:
         name = f"{function.__module__}.{function.__name__}"
         if _runs_in_numpy(function in FUNCTIONS):
-            return _in_numpy(function, name, arguments, settings)
+            return _in_numpy(function, _uncovered(name), arguments, settings)
         settings = {key: value for key, value in settings.items() if key != "device" or value not in (None, "cpu")}
         return _dispatch(FUNCTIONS, function, name, arguments, settings)
 

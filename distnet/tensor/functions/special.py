@@ -116,7 +116,8 @@ FUNCTIONS[np.i0] = UFUNCS["i0"]
 
 def _less_peak(x: Any, axis: Any) -> tuple[Any, Any]:
     peak = Array(p.apply("stop_gradient", np.max(x := floating(x), axis, keepdims=True).node))
-    return x - (peak := np.where(np.isfinite(peak), peak, ZERO)), peak
+    finite = np.where(np.isfinite(peak), peak, ZERO)
+    return x - finite, finite
 
 
 def _softmax(x: Any, axis: Any = None) -> Any:
