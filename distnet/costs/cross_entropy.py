@@ -39,10 +39,6 @@ class Classification(Loss):
             if self.normalization == "sigmoid":
                 self._weights_for(2)
 
-    @property
-    def has_counts(self) -> bool:
-        return self.class_weights is not None
-
     def _weights_for(self, classes: int) -> tuple[float, ...] | None:
         if self.class_weights is not None and len(self.class_weights) != classes:
             raise ShapeError(f"there are {len(self.class_weights)} class_weights, but {classes} classes")
@@ -82,10 +78,6 @@ class CrossEntropy(Classification):
     ) -> None:
         super().__init__(label_smoothing=label_smoothing, class_weights=class_weights, from_logits=from_logits)
         self.ignored_label = None if ignored_label is None else whole_number("ignored_label", ignored_label, -(1 << 31))
-
-    @property
-    def has_counts(self) -> bool:
-        return super().has_counts or self.ignored_label is not None
 
     def weights_of(self, target: np.ndarray, weights: np.ndarray | None, estimate: Shape) -> np.ndarray | None:
         if self.ignored_label is None or target.shape[1:] == estimate[1:]:
@@ -159,7 +151,7 @@ class CrossEntropy(Classification):
         return self._negative_sum(_floored_log(estimate), target)
 
     def counts(self, estimate: Any, target: Any) -> Any:
-        if not self.has_counts:
+        if self.class_weights is None and self.ignored_label is None:
             return None
         counts = np.ones_like(estimate[..., :1])
         if self.class_weights is not None:

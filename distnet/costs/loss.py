@@ -38,11 +38,6 @@ class Loss:
         """What each value counts for in the mean, or None for 1."""
         return None
 
-    @property
-    def has_counts(self) -> bool:
-        """Whether `counts` gives any."""
-        return type(self).counts is not Loss.counts
-
     def prediction(self, estimate: Any) -> Any:
         """The part of the estimate that metrics compare with the targets."""
         return estimate
