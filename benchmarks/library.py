@@ -30,7 +30,7 @@ from distnet.kernels.runtime.tracing import Pointer, Value, call_entry, loop
 
 from .workloads import WORKLOADS, Workload
 
-_TURNS, _TURN_SECONDS, _NATIVE_CALLS = 15, 0.02, 1000
+_TURNS, _TURN_SECONDS, _NATIVE_CALLS = 60, 0.002, 300
 
 
 @Kernel

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,12 +54,15 @@ class Loop(NamedTuple):
 type Step = Call | Stop | Loop
 
 
-class _Check(NamedTuple):
+@dataclass
+class _Check:
+    """It passes through `host`, and becomes a `Stop`."""
+
     flag: np.ndarray
     status: int
 
     def __call__(self) -> None:
-        raise NotImplementedError("a library's checks run only in the library")
+        raise RuntimeError("a library's checks run only in the library")
 
 
 @lowers("stop_if")
