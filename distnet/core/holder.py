@@ -23,13 +23,13 @@ class Holder(Parametrized):
         return arrays if isinstance(arrays := getattr(self.held, store, None), Mapping) else {}
 
     @property
-    def own_parameters(self) -> dict[str, np.ndarray]:  # type: ignore[override]
+    def own_parameters(self) -> dict[str, np.ndarray]:
         if not isinstance(self.held, dict):
             return self._arrays("parameters")
         return {str(name): x for name, x in self.held.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"}
 
     @property
-    def own_buffers(self) -> dict[str, np.ndarray]:  # type: ignore[override]
+    def own_buffers(self) -> dict[str, np.ndarray]:
         return self._arrays("buffers")
 
     def children(self) -> dict[str, Any]:

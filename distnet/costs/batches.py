@@ -62,9 +62,10 @@ def with_weights(pairs: Sequence[tuple[np.ndarray, np.ndarray | None]], apart: b
     targets, given = [y for y, _ in pairs], [weights for _, weights in pairs if weights is not None]
     if apart and given:
         return [*targets, *(plain_targets([y], weights, apart=True)[1] for y, weights in pairs)]
+    shared: Any = given[0] if given else None
     for weights in given[1:]:  # what any of them leaves out is left out
-        given[0] = without_masks(np.ma.MaskedArray(weights, weights == 0), given[0])[1]  # type: ignore[call-overload]
-    return [*targets, *given[:1]]
+        shared = without_masks(np.ma.MaskedArray(weights, weights == 0), shared)[1]
+    return targets if shared is None else [*targets, shared]
 
 
 def make_room(runner: Runner, data_sets: int) -> None:

@@ -106,7 +106,7 @@ class Cost(HasRunner):
             for name, each in checked_regularizers(self.regularizers, self.trainable).items()
         }
         named = {"loss": ", ".join(map(described, self.losses)), "regularizers": repr(regularizers)}
-        return describe_model(self.parametrized) | named
+        return describe_model(self.parametrized) | named  # type: ignore[arg-type]
 
     def told_of_logits(self, loss: Classification) -> bool | None:
         return loss.from_logits if self.from_logits is None else self.from_logits

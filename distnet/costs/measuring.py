@@ -99,7 +99,7 @@ def summed(values: Any, trace: ModelTrace, weights: Node | None, name: str) -> N
 
 
 def _checked_probabilities(estimate: Array, loss: Loss) -> Array:
-    is_wrong = (estimate < 0) | (estimate > 1 + PROBABILITY_TOLERANCE)
+    is_wrong: Any = (estimate < 0) | (estimate > 1 + PROBABILITY_TOLERANCE)
     message = f"{type(loss).__name__} expected probabilities, but got {{}}"
     return Array(p.checked(estimate.node, is_wrong.node, ValueError, message))
 
@@ -160,8 +160,8 @@ def joined(parts: Sequence[Measurement], weights: Node | None, trace: ModelTrace
     for number, part in enumerate(parts):
         factor = p.divide(weight, p.where(p.apply("equal", part.weight, 0), 1, part.weight))
         terms[f"loss_{number}"] = part.loss if part.weighed_by == (weights, None) else p.multiply(part.loss, factor)
-    seen = (tuple(getattr(part, name) for part in parts) for name in ("shapes", "prediction", "ranking"))
-    return Measurement(sum_of(terms.values()), weight, terms, *seen, outputs=parts)
+    seen: Any = {name: tuple(getattr(part, name) for part in parts) for name in ("shapes", "prediction", "ranking")}
+    return Measurement(sum_of(terms.values()), weight, terms, **seen, outputs=parts)
 
 
 def sum_of(terms: Any) -> Node:

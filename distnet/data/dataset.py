@@ -17,6 +17,7 @@ from ..kernels.randomness import derive_key
 from .sources import ArraySource, Repeated, Source, as_source, is_path, read_rows
 from .windows import Windows
 
+_PAIR = Form(1, False, 1)
 _FORM = ("first_row", "names", "form", "has_weights", "axis_names")
 
 
@@ -31,6 +32,10 @@ class LocalShard:
 
 def _is_tuple_of_sources(data: Any) -> bool:
     return isinstance(data, tuple) and (is_several(data) or any(map(is_path, data)))
+
+
+def _is_plain(data: Any) -> bool:
+    return type(data) is np.ndarray and data.dtype.kind in "fiub" and data.ndim > 0
 
 
 def _names(name: str, items: list[Any], is_tuple: bool) -> list[str]:
@@ -55,7 +60,24 @@ class Dataset:
         masks_apart: bool = False,
         name: str = "x",
     ) -> None:
-        self.is_local = isinstance(x, LocalShard)
+        self.is_local, self.label, self.has_masks_apart = isinstance(x, LocalShard), label, False
+        self._allows_masks_apart = False
+        if sample_weight is None and _is_plain(x) and _is_plain(y) and len(x) == len(y) and not label:
+            self._open_pair(x, y)
+        else:
+            self._open_any(x, y, sample_weight, model, masks_apart, name)
+        self.rows, self.shard_sizes = self.local_rows, [self.local_rows]
+        self.first_rows: list[Any] = []
+
+    def _open_pair(self, x: np.ndarray, y: np.ndarray) -> None:
+        """The usual case, in which `Trainer` comes here at every step."""
+        self.form, self.names, self.has_weights, self.local_rows = _PAIR, ["x", "y"], False, len(x)
+        self._given: tuple[list[Any], list[Any], Any] = [x], [y], None
+        self.axis_names: Names = {"inputs": [{}], "targets": {}}
+        self.sources: list[Source] = [ArraySource(x), ArraySource(y)]
+        self.first_row = [x[:1], y[:1]] if len(x) else []
+
+    def _open_any(self, x: Any, y: Any, sample_weight: Any, model: Any, masks_apart: bool, name: str) -> None:
         if self.is_local:
             if y is not None or sample_weight is not None:
                 raise TypeError("a LocalShard holds its own targets and weights: pass dn.LocalShard(x, y) alone")
@@ -66,20 +88,15 @@ class Dataset:
         inputs = [as_table(item) for item in (x if has_several else (x,))]
         targets = [*y] if has_several_targets else [] if y is None else [y]
         self.form = Form(len(inputs), has_several, len(targets), has_several_targets)
-        self.label, self._given, self.has_weights = label, (inputs, targets, sample_weight), sample_weight is not None
+        self._given, self.has_weights = (inputs, targets, sample_weight), sample_weight is not None
         names = _names(name, inputs, has_several) + _names("y", targets, has_several_targets)
-        self.names = [label + each for each in names + ["sample_weight"] * self.has_weights]
-        self.axis_names: Names = {"inputs": [{}] * len(inputs), "targets": {}}
-        self._allows_masks_apart, self.has_masks_apart = masks_apart and len(targets) > 1, False
-        if set(map(type, (*inputs, *targets, sample_weight))) <= {
-            np.ndarray,
-            NoneType,
-        }:  # `Trainer` comes here every step
+        self.names = [self.label + each for each in names + ["sample_weight"] * self.has_weights]
+        self.axis_names = {"inputs": [{}] * len(inputs), "targets": {}}
+        self._allows_masks_apart = masks_apart and len(targets) > 1
+        if set(map(type, (*inputs, *targets, sample_weight))) <= {np.ndarray, NoneType}:
             self._open()
         else:
             self._match({} if model is None else known_names(model, inputs))
-        self.rows = self.local_rows
-        self.shard_sizes, self.first_rows = [self.rows], list[Any]()
 
     @property
     def input_count(self) -> int:
@@ -177,7 +194,10 @@ class Dataset:
             return self.plain(arrays, numbers)
         if not self.has_targets:
             return self.plain(
-                [*(x.filled(np.nan) if np.ma.is_masked(x) and x.dtype.kind == "f" else x for x in inputs), *rest],
+                [
+                    *(np.ma.filled(x, np.nan) if np.ma.is_masked(x) and x.dtype.kind == "f" else x for x in inputs),
+                    *rest,
+                ],
                 numbers,
             )
         filled, end = (

@@ -33,14 +33,9 @@ class Feeds:
     def batches(self, epoch: int, place: int) -> Iterator[Turns]:
         """From `place` in the leading set to the end of the epoch."""
         lead = self._lead
-        step = epoch * self._steps[lead] + place // self._sizes[lead]
-        others = [self._going_round(number, step) for number in range(len(self._feeds)) if number != lead]
-        for parts in self._feeds[lead].batches(epoch, place):
-            if others:
-                batches = list(map(next, others))
-                yield in_turns([*batches[:lead], parts, *batches[lead:]])
-            else:
-                yield list(zip(parts))
+        leading, step = self._feeds[lead].batches(epoch, place), epoch * self._steps[lead] + place // self._sizes[lead]
+        each = [leading if number == lead else self._going_round(number, step) for number in range(len(self._feeds))]
+        return map(in_turns, zip(*each, strict=False))
 
     def _going_round(self, number: int, step: int) -> Iterator[list[Part]]:
         first, steps_done = divmod(step, self._steps[number])

@@ -28,7 +28,7 @@ type Turns = list[tuple[Part, ...]]
 def in_turns(batches: Sequence[list[Part]]) -> Turns:
     """From each data set's micro-batches. A set that has fewer than another goes round again."""
     if len(batches) == 1:
-        return list(zip(batches[0]))
+        return [(part,) for part in batches[0]]
     return [tuple([parts[turn % len(parts)] for parts in batches]) for turn in range(max(map(len, batches)))]
 
 

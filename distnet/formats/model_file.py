@@ -49,7 +49,7 @@ def model_tensors(tensors: Tensors) -> Tensors:
     return {name: array for name, array in tensors.items() if not name.startswith(RUN_PREFIX)}
 
 
-def model_content(model: Parametrized) -> tuple[dict[str, Any], Tensors]:
+def model_content(model: Any) -> tuple[dict[str, Any], Tensors]:
     """What a model file and a checkpoint both hold."""
     tensors = arrays_of(model)
     if taken := [name for name in tensors if name.startswith(RUN_PREFIX)]:
@@ -66,7 +66,7 @@ def set_input_names(model: Parametrized, description: dict[str, Any]) -> None:
                 vars(function)["input_names"] = names[prefix]
 
 
-def _require_loadable(model: Parametrized, seen: set[int]) -> None:
+def _require_loadable(model: Any, seen: set[int]) -> None:
     """Build it as `load` would. Where that takes the user's script, do so for each built-in part."""
     seen.add(id(model))
     try:
@@ -111,6 +111,7 @@ def load(path: str | os.PathLike[str], model: Any = None, *, only: Any = None, s
         raise FileNotFoundError(f"the folder {path} holds no checkpoint")
     description, tensors = content[0], model_tensors(content[1])
     chosen = None
+    whole: Parametrized
     if model is None:
         whole = model = _built(path, description, tensors)
     else:

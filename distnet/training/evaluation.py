@@ -76,7 +76,7 @@ def predict(
     masks as in training, from `seed` and each row's number, while batch norm keeps to its running statistics.
     """
     communicator = resolve(comm)
-    setting = PLAINLY if dropout is False and seed == 0 else Setting.of(dropout, seed)
+    setting = Setting.of(dropout, seed)
     if not isinstance(model, ParametricFunction):
         instance("model", model, ParametricFunction, "dn.Sequential(...), or cost.estimator")
     if (

@@ -82,7 +82,7 @@ def _read_from_outside(cost: Cost) -> dict[str, Any]:
     return {key: value for key, value in found if isinstance(value, float | np.ndarray)}
 
 
-def _is_unseeded(layer: Parametrized, name: str) -> bool:
+def _is_unseeded(layer: Any, name: str) -> bool:
     """Whether a built-in layer's array is what it drew by itself, which depends on the layers built before it."""
     if not is_registered(layer) or name not in layer.own_parameters:
         return False

@@ -45,6 +45,8 @@ class Setting(NamedTuple):
 
     @classmethod
     def of(cls, dropout: Any, seed: Any) -> Setting:
+        if dropout is False and type(seed) is int and seed == 0:
+            return PLAINLY
         seed = whole_number("seed", seed, least=0)
         return cls(0, flag("dropout", dropout), derive_key("inference", seed) if seed or dropout else 0)
 
@@ -89,6 +91,7 @@ class Inference:
         self._holder, self._dataset, self._goal, self._request = holder, dataset, (goal, setting.has_dropout), request
         self._communicator, self._setting, self._values = communicator, setting, FirstRanksValues(communicator)
         self._first_row = sum(dataset.shard_sizes[: communicator.rank]) if dataset.is_local else 0
+        self._is_eager = is_eager()
         self._traced: dict[Any, Traced] = {}
         self._sample = dataset.first_row or [np.zeros((1, *each.shape[1:]), each.dtype) for each in dataset.sources]
 
@@ -122,7 +125,7 @@ class Inference:
 
     def _trace(self, batch: range, arrays: list[np.ndarray]) -> Traced:
         key = self._goal, self._dataset.form, len(batch), *((array.shape[1:], array.dtype) for array in arrays)
-        if key not in self._traced or is_eager():
+        if key not in self._traced or self._is_eager:
             traced = self._runner.cached(key) or self._runner.traced(
                 key, self._setting.applied(self._request(Rows(len(batch), arrays)))
             )
@@ -133,7 +136,7 @@ class Inference:
     def first(self) -> Traced:
         batch = self._batch_of(0)
         return self._trace(
-            batch, self._dataset.read(batch) if is_eager() and self._dataset.local_rows else self._sample
+            batch, self._dataset.read(batch) if self._is_eager and self._dataset.local_rows else self._sample
         )
 
     def first_outputs(self) -> list[np.ndarray]:
@@ -145,7 +148,7 @@ class Inference:
         return [np.empty((1, *node.shape[1:]), node.dtype) for node in compiled.graph]
 
     def _is_whole(self, batch: range) -> bool:
-        return is_eager() or len(batch) == 1 or self._trace(batch, self._sample).compiled.mixes_rows
+        return self._is_eager or len(batch) == 1 or self._trace(batch, self._sample).compiled.mixes_rows
 
     def edges(self, start: int, stop: int, ranks: int) -> list[int]:
         """Where each rank's rows start, and where the last one's stop."""

@@ -77,6 +77,7 @@ class Pass:
             self.factors = None
         self._numbers, self._gather = [np.zeros(rows, np.int64) for rows in own], Tape(runner.workspace)
         self._tables = [part.arrays if part.is_table else () for part in parts]
+        self.gathers = any(self._tables)
         with self._gather.recording(run=False):
             for data_set, tables in enumerate(self._tables):
                 for number, table in enumerate(tables):
@@ -90,13 +91,12 @@ class Pass:
         return None if self._calls_python else [self.program.inputs[label] for label in labels]
 
     def load(self, parts: Sequence[Part]) -> None:
-        gathers = False
         for data_set, part in enumerate(parts):
             if part.is_table:
-                self._numbers[data_set][:], gathers = part.numbers, True
+                self._numbers[data_set][:] = part.numbers
             elif len(part.numbers):
                 self.program.load(part.arrays, data_set)
-        if gathers:
+        if self.gathers:
             self._gather.replay()
 
 
@@ -108,6 +108,10 @@ def _form(data: DataSets, turns: Turns, turn: int, batch_rows: int) -> Any:
         any(earlier[at].start == part.start for earlier in turns[:turn]) for at, part in enumerate(turns[turn])
     ]
     return data.form(whole_rows, are_repeated, batch_rows)
+
+
+def _still_holds(traced: Traced) -> bool:
+    return bool(traced.snapshot and traced.snapshot.sees_everything and traced.snapshot.holds())
 
 
 class Passes:
@@ -132,16 +136,17 @@ class Passes:
         self.weights = {(place.STATE, id(slot.array)): views[slot.name] for slot in slots if slot.name in views}
         if (arrays := [len(views), *(id(slot.array) for slot in slots)]) != self._arrays:
             self._arrays = arrays
-            self.runner.forget()
+            self.forget()
         self.look_again()
 
     def look_again(self) -> None:
         """On every rank."""
-        self._ready = {}
+        self._ready = {key: pair for key, pair in self._ready.items() if _still_holds(pair[0]) and not pair[1].gathers}
         self._values.forget()
 
     def forget(self) -> None:
         self.runner.forget()
+        self._ready = {}
         self.look_again()
 
     def _request(self, form: Any, rows: list[Rows], batch_rows: int, adds: bool) -> Request:
@@ -196,7 +201,7 @@ class Passes:
         self._data_sets = data_sets
         make_room(self.runner, data_sets)
         self.runner.place.set_run(self._key, self.strategy.communicator.rank == 0)
-        self.look_again()
+        self.forget()
 
     def run(
         self, data: DataSets, turns: Turns, batch_rows: int, step: int, on_loaded: Callable[[Pass], bool] | None = None
@@ -204,12 +209,13 @@ class Passes:
         """`on_loaded` sees each pass with its inputs in place, and says whether to run it."""
         if len(data.sets) != self._data_sets:
             self._make_room(len(data.sets))
-        where, last = self.runner.place, len(turns) - 1
+        where, first, last = self.runner.place, data.sets[0], len(turns) - 1
         where.set_step(step)
         for term in self.terms.values():
             term.fill(0)
         for turn, parts in enumerate(turns):
-            key: Any = batch_rows, turn == 0, turn == last, data.names and _form(data, turns, turn, batch_rows)
+            form = _form(data, turns, turn, batch_rows) if data.names else first.form
+            key: Any = batch_rows, turn == 0, turn == last, form, first.is_local
             for data_set, (rows, first_row, numbers, arrays, is_table, start) in enumerate(parts):
                 where.set_rows(start, first_row - start, data_set)
                 key += rows, len(numbers), is_table or tuple([(array.shape, array.dtype) for array in arrays])

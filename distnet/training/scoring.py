@@ -34,7 +34,7 @@ class _Sums(NamedTuple):
     shapes: Any  # of the estimates
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return 2 + 2 * len(self.terms)
 
     def figures(self, sums: np.ndarray) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _build(cost: Cost, form: Any, has_metrics: bool) -> Build:
             (x, found.weight) for x in found.terms.values()
         ]
         whole = terms[0] if found.outputs else (found.loss, found.weight)
-        outputs = [(node, PARTIAL) for node in itertools.chain(whole, *terms)]
+        outputs: list[Any] = [(node, PARTIAL) for node in itertools.chain(whole, *terms)]
         if has_metrics:
             require_one_prediction_each(found.shapes, form)
             outputs += [(each.node, Split(0)) for each in (*members(found.prediction), *members(found.ranking))]
@@ -131,7 +131,7 @@ def _own_sums(
     cost: Cost, dataset: Dataset, scoring: Inference, tally: _Metrics | None, communicator: Communicator
 ) -> np.ndarray:
     rank, size = (0, 1) if dataset.is_local else (communicator.rank, communicator.size)
-    sums = np.zeros(scoring.first.form.count)
+    sums = np.zeros(scoring.first.form.size)
     if tally:
         tally.start()
     for numbers, arrays, outputs in scoring.run(*scoring.edges(0, dataset.local_rows, size)[rank : rank + 2]):

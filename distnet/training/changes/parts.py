@@ -54,7 +54,11 @@ _SLOTS: dict[type, tuple[str, ...]] = {
 }
 
 
-@functools.lru_cache(1024)
+def _once_for_each_type[Result](function: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    return functools.lru_cache(1024)(function)
+
+
+@_once_for_each_type
 def is_constant(kind: Any) -> bool:
     """Whether objects of this type hold nothing that a callback could change."""
     return issubclass(kind, (*_UNCHANGING, PurePath, Enum)) or kind.__module__.startswith(_MACHINERY)
@@ -138,7 +142,7 @@ def _slot_names(kind: type) -> Iterator[str]:
         yield "__class__"
 
 
-@functools.lru_cache(1024)
+@_once_for_each_type
 def readers(kind: Any) -> tuple[Reader, ...]:
     """One for each kind of part that objects of this type have. With none, they are sealed."""
     if issubclass(kind, type):
