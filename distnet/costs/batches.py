@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 type Arrays = Sequence[Sequence[np.ndarray]]  # those of each data set
 # (the trace, each data set's arrays) -> the cost, what to differentiate it by, and how ranks would hold the gradients
-type Measure = Callable[[ModelTrace, list[list[Array]]], tuple[Measurement, Sequence[Any], Placement]]
+type Measure = Callable[[ModelTrace, list[list[Array]]], tuple[Measurement, dict[Any, Any], Placement]]
 
 
 def with_equal_rows(arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -93,15 +93,15 @@ def value_and_gradients(
     data: Arrays,
     measure: Measure,
     training: bool = False,
-    model: Parametrized | None = None,
-) -> tuple[float, list[np.ndarray]]:
-    """Equal `goal`s must mean the same `measure`. `model` stands in for the cost's own, where that is not run."""
+    model_type: np.dtype | None = None,
+) -> tuple[float, dict[Any, np.ndarray]]:
+    """Equal `goal`s must mean the same `measure`. With a `model_type`, the cost's own model is not run."""
 
     def build(trace: ModelTrace, arrays: list[list[Array]]) -> Any:
         found, sources, placement = measure(trace, arrays)
         seed = p.where(p.apply("equal", found.weight, 0), 0, p.divide(1, found.weight))
-        gradients = ((each, placement) for each in trace.gradients([found.loss], [seed], sources))
-        return [(found.loss, PARTIAL), (found.weight, PARTIAL), *gradients], found.shapes
+        gradients = ((each, placement) for each in trace.gradients([found.loss], [seed], [*sources.values()]))
+        return [(found.loss, PARTIAL), (found.weight, PARTIAL), *gradients], (found.shapes, list(sources))
 
     def work(runner: Runner) -> tuple[list[np.ndarray], Traced]:
         make_room(runner, len(data))
@@ -109,12 +109,13 @@ def value_and_gradients(
         key = goal, training, form, *map(key_of, data)
         if not (traced := runner.cached(key)):
             request = cost.request([Rows(len(arrays[0]), arrays) for arrays in data], build, Mode(training))
-            request.model = request.model if model is None else model
+            request.model = request.model if model_type is None else Parametrized().astype(model_type)
             traced = runner.traced(key, request)
         return run_whole(runner, traced, data), traced
 
     (loss, weight, *gradients), traced = with_runner(cost, work)
+    shapes, names = traced.form
     # Built-in losses give NaN for a target that they do not take.
     if isinstance(form, Form) and (traced.snapshot is None or not math.isfinite(loss)):
-        cost.check_targets(traced.form, *form.unpack(data[0])[1:])
-    return float(loss / weight) if weight else 0.0, gradients
+        cost.check_targets(shapes, *form.unpack(data[0])[1:])
+    return float(loss / weight) if weight else 0.0, dict(zip(names, gradients, strict=True))

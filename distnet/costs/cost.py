@@ -165,13 +165,14 @@ class Cost(HasRunner):
                 if len(fitted):
                     loss.check_targets(fitted, shape)
 
-    def _run(self, goal: str, batch: tuple[Any, Any, Any], training: bool) -> tuple[float, list[np.ndarray]]:
+    def _run(self, goal: str, batch: tuple[Any, Any, Any], training: bool) -> tuple[float, dict[str, np.ndarray]]:
         form, data = plain_data(self, *batch)
 
         def measure(trace: ModelTrace, arrays: list[list[Array]]) -> Any:
             found = self.measure_batch(trace, form, arrays)
             trace.notes["gives probabilities"] = found.of_probabilities
-            return found, list(trace.parameters.values()) if goal == "gradients" else [], PARTIAL
+            by_name = dict(zip(self.trainable.parameters, trace.parameters.values(), strict=True))
+            return found, by_name if goal == "gradients" else {}, PARTIAL
 
         return value_and_gradients(self, goal, form, data, measure, training)
 
@@ -190,8 +191,7 @@ class Cost(HasRunner):
 
         With `training`, dropout uses a fixed mask and batch norm uses the batch, keeping no statistics.
         """
-        gradients = self._run("gradients", (x, y, sample_weight), training)[1]
-        return dict(zip(self.trainable.parameters, gradients, strict=True))
+        return self._run("gradients", (x, y, sample_weight), training)[1]
 
     def numerical_gradients(
         self, x: Any, y: Any = None, *, sample_weight: Any = None, training: bool = False

@@ -7,7 +7,6 @@ import numpy as np
 from ..compile.rows import Split
 from ..core.arrays import Batch, is_several, like_batch, loaded_type, members, numeric_batch, numeric_or_masked
 from ..core.form import Form
-from ..core.parametrized import Parametrized
 from ..core.tracing import ModelTrace
 from ..core.weights import without_masks
 from ..tensor.array import Array
@@ -46,13 +45,13 @@ def value_and_gradient(cost: Cost, estimate: Any, target: Any) -> tuple[float, B
 
     def measure(trace: ModelTrace, data: list[list[Array]]) -> Any:
         given, y, weights = form.unpack(data[0])
-        sources, weights = [each.node for each in members(given)], weight_nodes(weights, trace)
+        sources, weights = dict(enumerate(each.node for each in members(given))), weight_nodes(weights, trace)
         if isinstance(given, tuple):
             return cost.measure_estimate(trace, given, y, weights), sources, Split(0)
         return measured(cost.losses[0], given, y, weights, not of_probabilities, trace), sources, Split(0)
 
     # The estimate's own type counts, unless the loss has parameters.
-    model = Parametrized().astype(loaded_type(arrays[0].dtype)) if cost.trainable is cost.estimator else None
+    model_type = loaded_type(arrays[0].dtype) if cost.trainable is cost.estimator else None
     goal = "estimate of probabilities" if of_probabilities else "estimate"
-    value, gradients = value_and_gradients(cost, goal, form, [arrays], measure, model=model)
-    return value, like_batch(estimate, gradients)
+    value, gradients = value_and_gradients(cost, goal, form, [arrays], measure, model_type=model_type)
+    return value, like_batch(estimate, [*gradients.values()])

@@ -79,15 +79,11 @@ def predict(
     setting = Setting.of(dropout, seed)
     if not isinstance(model, ParametricFunction):
         instance("model", model, ParametricFunction, "dn.Sequential(...), or cost.estimator")
-    if (
-        communicator.size == 1
-        and out is None
-        and type(x) is np.ndarray
-        and x.ndim
-        and len(x) <= 2
-        and setting is PLAINLY
-    ):
-        return model.output(x)
+    is_one_batch = type(x) is np.ndarray and x.ndim and len(x) <= BATCH_ROWS
+    if is_one_batch and communicator.size == 1 and out is None and setting is PLAINLY:
+        result = model.output(x)
+        if all([y.shape[:1] == x.shape[:1] for y in members(result)]):
+            return result
     with communicator.operation("predict", stall_timeout):
         data = communicator.together(lambda: DataSets(x, model=model))
         if communicator.size > 1:
