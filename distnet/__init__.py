@@ -78,7 +78,7 @@ if TYPE_CHECKING:
     from .formats.onnx.export import export_onnx
     from .training.logs import JSONLines, TensorBoard
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GELU",

@@ -10,7 +10,7 @@ from support.launching import ROOT, run
 
 import distnet as dn
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]}
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -66,7 +66,17 @@ def test_the_references_signatures_are_the_real_ones():
     for name, text in signatures:
         item = getattr(dn, name)
         # Some releases of Python would show a layer's `__new__`.
-        parameters = inspect.signature(
-            partial(item.__init__, None) if isinstance(item, type) else item
-        ).parameters.values()
+        if isinstance(item, type):
+            item = partial(item.__new__ if issubclass(item, tuple) else item.__init__, None)
+        parameters = inspect.signature(item).parameters.values()
         assert f"({text})" == str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def test_the_architecture_names_files_and_tables_that_exist():
+    text = PAGES["architecture.md"].read_text()
+    folders = [ROOT, *(ROOT / "distnet" / name for name in ("", "compile", "kernels"))]
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    tables = re.findall(r"`([A-Z_]+)` in `([\w/.]+)`", text)
+    assert paths and tables
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
+    assert [name for name, path in tables if f"\n{name}" not in (ROOT / "distnet" / path).read_text()] == []
