@@ -1,6 +1,7 @@
 """A latency and bandwidth model of one step: checked on two test hosts, then applied to more. Needs root."""
 
 import argparse
+import functools
 import math
 import time
 from dataclasses import dataclass, replace
@@ -15,10 +16,11 @@ from distnet.distributed.strategies.two_level import TwoLevel
 from distnet.distributed.transfer import Transfer
 
 from .contenders.with_distnet import build, prepare
-from .network import ONE_CORE
+from .network import ACROSS_HOSTS, ONE_CORE
 from .ranks import hosts, on_ranks
 from .running import print_table
-from .workloads import STANDARD, Workload
+from .scientific import Fno
+from .workloads import Workload
 
 PAYLOAD = 1448 / 1514  # of an Ethernet frame
 
@@ -46,14 +48,21 @@ class Alone:
         return self.forward + self.backward + self.update
 
 
+def _uses(workload: Workload, weights: list[np.ndarray]) -> list[float]:
+    """In proportion to how often a sample multiplies by each of the weights."""
+    if isinstance(workload, Fno):  # a mode's weights once, and the dense layers' at every point
+        return [math.prod(workload.grid) if weight.ndim == 2 else 1 for weight in weights]
+    convolutions = range(len(getattr(workload, "convolutions", ())))
+    pixels = [math.prod(side >> depth for side in workload.input_shape[:-1]) for depth in convolutions]
+    return [*pixels, *[1] * (len(weights) - len(pixels))]
+
+
+@functools.cache
 def buckets(workload: Workload, ranks: int) -> list[tuple[int, float]]:
     """Each bucket's bytes, and the share of backward's arithmetic that is done when it is complete."""
     layout = Layout(build(workload).estimator)
-    pixels = [
-        math.prod(side >> depth for side in workload.input_shape[:-1]) for depth in range(len(workload.convolutions))
-    ]
     weights = [slot for slot in layout.slots if slot.array.ndim > 1]
-    work = np.array([slot.array.size for slot in weights]) * [*pixels, *[1] * len(workload.widths)]
+    work = np.array([slot.array.size for slot in weights]) * _uses(workload, [slot.array for slot in weights])
     # A layer's weight gradient comes before its input gradient, and the first layer has none of the latter.
     done = {
         slot.start: (2 * work[at:].sum() - work[at]) / (2 * work.sum() - work[0]) for at, slot in enumerate(weights)
@@ -78,9 +87,9 @@ def _phases(share_of_rows: float) -> dict[str, list[float]]:
     """For each workload, the seconds of a step's forward pass, backward pass and the rest. A rank has half a batch."""
     TwoLevel.factors_for = lambda *_: None  # the model is of summed gradients
     groups, found = (("data", "forward"), ("backward",), ("waiting", "communication", "update")), {}
-    for name, workload in STANDARD.items():
-        steps, batch = int(share_of_rows * workload.rows / workload.batch), workload.batch // 2 * dn.world().size
-        seconds = prepare(replace(workload, batch=batch, rows=steps * batch), progress=False)(6).profile
+    for name, workload in ACROSS_HOSTS.items():
+        steps, batch = math.ceil(share_of_rows * workload.rows / workload.batch), workload.batch // 2 * dn.world().size
+        seconds = prepare(replace(workload, batch=batch, rows=steps * batch), progress=False)(4).profile
         found[name] = [sum(median(seconds[phase][1:]) for phase in group) / steps for group in groups]
     return found
 
@@ -104,14 +113,14 @@ def main() -> None:
     print(f"TCP between the test hosts: latency {latency * 1e6:.0f} µs, copying {copying * 1e9:.2f} ns a byte\n")
     alone = {name: Alone(*seconds) for name, seconds in on_ranks(_phases, 1, prefix=ONE_CORE).items()}
 
-    rows = [["ms a step", *STANDARD]]
+    rows = [["ms a step", *ACROSS_HOSTS]]
     for phase in ("forward", "backward", "update"):
         rows.append([f"one rank: {phase}", *(f"{1000 * getattr(each, phase):.3g}" for each in alone.values())])
     for gigabits in (10, 1):
         cluster = Cluster(latency, gigabits * 1e9 / 8 * PAYLOAD, copying)
         phases = on_ranks(_phases, 1 if gigabits == 10 else 0.25, ranks=2, prefix=hosts(2, f"{gigabits}gbit"))
-        model = np.array([step_seconds(STANDARD[name], alone[name], cluster, 2) for name in STANDARD])
-        measured = np.array([sum(phases[name]) for name in STANDARD])
+        model = np.array([step_seconds(ACROSS_HOSTS[name], alone[name], cluster, 2) for name in ACROSS_HOSTS])
+        measured = np.array([sum(phases[name]) for name in ACROSS_HOSTS])
         rows += [
             [f"{gigabits} Gbit/s: model", *(f"{1000 * each:.3g}" for each in model)],
             [f"{gigabits} Gbit/s: measured", *(f"{1000 * each:.3g}" for each in measured)],
@@ -123,10 +132,13 @@ def main() -> None:
         "10 Gbit/s TCP": Cluster(25e-6, 10e9 / 8 * PAYLOAD, copying, 32, 200e9),
         "100 Gbit/s RDMA": Cluster(2e-6, 100e9 / 8 * PAYLOAD, 0, 32, 200e9),
     }
-    rows = [["predicted efficiency", "ranks", *STANDARD]]
+    rows = [["predicted efficiency", "ranks", *ACROSS_HOSTS]]
     for title, cluster in clusters.items():
         for ranks in (32, 64, 256, 1024):
-            shares = (alone[name].step / step_seconds(STANDARD[name], alone[name], cluster, ranks) for name in STANDARD)
+            shares = (
+                alone[name].step / step_seconds(ACROSS_HOSTS[name], alone[name], cluster, ranks)
+                for name in ACROSS_HOSTS
+            )
             rows.append([title, f"{ranks:,}", *(f"{share:.0%}" for share in shares)])
     print()
     print_table(rows)
