@@ -17,13 +17,9 @@ class Sine(dn.ParametricFunction):
     def __init__(self, size: int) -> None:
         self.parameters = {"frequency": np.full(size, 10, np.float32)}
 
-    def output(self, x: np.ndarray) -> np.ndarray:
+    def compute(self, x):
+        """Plain NumPy, which distnet differentiates and compiles."""
         return np.sin(self.parameters["frequency"] * x)
-
-    def gradients(self, x: np.ndarray, output_gradient: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        frequency = self.parameters["frequency"]
-        inner = output_gradient * np.cos(frequency * x)
-        return inner * frequency, {"frequency": (inner * x).sum(0)}
 
 
 x = np.random.default_rng(0).uniform(-2, 2, (2000, 1))

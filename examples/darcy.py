@@ -9,6 +9,19 @@ def random_fields(count: int, grid: int) -> np.ndarray:
     return waves @ np.random.default_rng(0).normal(0, 1 / 3, (count, 5, 5)) @ waves.T
 
 
+def two_phase_fields(count: int, grid: int, seed: int) -> np.ndarray:
+    """As in Li et al. (2021): 12 where a draw from N(0, (9 - Δ)⁻²) is positive, and 3 elsewhere.
+
+    A seed gives the same fields on every grid.
+    """
+    frequencies = np.pi * np.arange(128)
+    waves = np.cos(np.outer((np.arange(grid) + 0.5) / grid, frequencies)) * np.where(frequencies, np.sqrt(2), 1)
+    amplitudes = 1 / (9 + np.add.outer(frequencies**2, frequencies**2))
+    amplitudes[0, 0] = 0
+    random = np.random.default_rng(seed)
+    return np.array([np.where(waves @ random.normal(0, amplitudes) @ waves.T > 0, 12.0, 3.0) for _ in range(count)])
+
+
 def solve(k: np.ndarray) -> np.ndarray:
     """Finite volumes. Each row of cells touches only its neighbours, so rows are eliminated one after another."""
     grid, cells = len(k), np.arange(len(k))
