@@ -1,11 +1,14 @@
 """Exported models give what `output` and `gradients` give, for any number of rows."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from support.libraries import Library
 
 import distnet as dn
 from distnet.core.arrays import members
+from distnet.formats.library import pool
 
 RANDOM = np.random.default_rng(0)
 ROWS = 192 + 24 + 6 + 2  # a block of each size
@@ -127,3 +130,13 @@ def test_bad_ids_inside_a_scan_end_the_call_and_leave_the_next_one_whole(tmp_pat
     for wrong in [0.5, np.nan, np.inf, 1e9] * 100:  # more calls than there are workspaces
         assert library.status("predict", [np.array([[0, wrong, 2]], np.float32), y.copy()], 1) == 3
     assert_close(library.results("predict", [x], [y]), [y])
+
+
+def test_threads_wait_for_a_workspace_when_all_are_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_MOST_WORKSPACES", 2)
+    model = dn.Sequential(dn.Dense(64, 64), dn.Tanh(), dn.Dense(64, 64)).initialize(0)
+    library = Library(model, tmp_path / "int", (64,))  # a keyword is only ever part of a name in C
+    inputs = RANDOM.standard_normal((16, 20_000, 64), np.float32)
+    expected = [model.output(x) for x in inputs]
+    with ThreadPoolExecutor(8) as threads:
+        assert_close(threads.map(lambda x, y: library.results("predict", [x], [y])[0], inputs, expected), expected)
