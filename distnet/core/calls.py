@@ -86,7 +86,7 @@ def output(function: Any, data: Any, options: Options = None) -> Batch:
 
 def _as_floats(whole_numbers: Node, outputs: Sequence[Node]) -> list[Node]:
     """Their conversions, if they are only ever used as floats, as pixels are. Otherwise they have no gradient."""
-    users, found, pending = users_of(ordered(outputs)), [], [whole_numbers]
+    users, found, pending = users_of(ordered(outputs)), list[Node](), [whole_numbers]
     while pending:
         for user in users.get(pending.pop(), ()):
             if user.op != "reshape" and not (user.is_map("cast") and user.is_float):

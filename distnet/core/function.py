@@ -55,7 +55,7 @@ class ParametricFunction(HasRunner, Parametrized):
         if "forward" in vars(cls):
             cls._written_forward = vars(cls)["forward"]
         elif cls.is_opaque and not cls.writes_forward:
-            cls.forward = forward_from_gradients  # type: ignore[method-assign]
+            cls.forward = forward_from_gradients  # type: ignore[method-assign, assignment]
         elif "compute" in vars(cls):
             cls._written_forward = None
 

@@ -43,8 +43,8 @@ class ForwardContext(Context):
     gradients: Swaps | None = field(default=None, repr=False)
     mixes_rows: bool | None = None  # where that is being found out: whether a layer that ran within it does
 
-    training = property(lambda self: self.mode.training)  # type: ignore[assignment]
-    rows = property(lambda self: self.here.rows)  # type: ignore[assignment]
+    training = property(lambda self: self.mode.training)
+    rows = property(lambda self: self.here.rows)
 
     @property
     def has_no_rows(self) -> bool:
@@ -146,8 +146,8 @@ class _Callee:
 
     def __call__(self, arrays: Sequence[np.ndarray], here: RowsHere | None, inputs: Any) -> tuple[Any, opaque.Backward]:
         rows = len(arrays[0])
-        numbers = (int(inputs[label]) for label in (place.KEY, place.STEP))
-        context = ForwardContext(self.dtype, here or RowsHere(rows, rows, 0, 0, None), self.mode, *numbers, {})
+        key, step = (int(inputs[label]) for label in (place.KEY, place.STEP))
+        context = ForwardContext(self.dtype, here or RowsHere(rows, rows, 0, 0, None), self.mode, key, step, {})
         given = [array[:1] for array in self.sample] if context.has_no_rows else arrays
         output, backward = self.forward(given, context)
         if [y.shape[1:] for y in members(output)] != [y.shape[1:] for y in members(self.output)]:

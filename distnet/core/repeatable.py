@@ -101,7 +101,8 @@ def _numbers_in_reach(trace: ModelTrace) -> list[tuple[Any, Any, Any]]:
         with contextlib.suppress(KeyError, ValueError):  # no global, or an empty cell
             found.append((container, key, value := container[key]))
             if isinstance(value, dict | list) and len(value) <= _MOST_ITEMS:
-                found += [(value, *pair) for pair in (value.items() if isinstance(value, dict) else enumerate(value))]
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                found += [(value, name, item) for name, item in items]
     return [place for place in found if type(place[2]) in (int, float)]
 
 

@@ -44,7 +44,7 @@ class Mode(NamedTuple):
 class Rows(NamedTuple):
     """A data set's global batch. `arrays` hold some of its rows, or all of them for an eager trace."""
 
-    count: int
+    count: int  # type: ignore[assignment]
     arrays: Sequence[np.ndarray]
     for_each_row: int = 1  # entries of the first axis
 
@@ -174,7 +174,8 @@ class ModelTrace(Trace):
             function = adapted(
                 function if inspect.isroutine(function) or holder is not function else _as_method(function)
             )
-        if not _adds_code(type(holder)):
+        kind: Any = type(holder)
+        if not _adds_code(kind):
             return function(*arguments, **options)
         self.runs_users_code = True
         with self.inside(holder):
@@ -239,9 +240,9 @@ class ModelTrace(Trace):
 
     def samples(self, nodes: Sequence[Node]) -> list[np.ndarray]:
         """Values that the nodes may take, for one row of each data set where they follow the rows."""
-        inputs = self.inputs | place.Place(len(self.rows)).inputs
+        inputs: dict[Any, Any] = self.inputs | place.Place(len(self.rows)).inputs
         callees = {label: x[()] for label in self.constants if (x := inputs[label]).dtype == object}
-        inputs |= {label: np.array(callee.as_sampled, object) for label, callee in callees.items()}
+        inputs |= {label: np.array(callee.as_sampled, np.object_) for label, callee in callees.items()}
         for data_set, rows in enumerate(self._data):
             for number, array in enumerate(rows.arrays):
                 first = array[: rows.for_each_row] if len(array) else np.zeros((min(1, rows.count), *array.shape[1:]))

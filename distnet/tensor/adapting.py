@@ -121,7 +121,8 @@ def _copy(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
         function.__code__, _Globals(function.__globals__), None, defaults, closure, function.__kwdefaults__
     )
     copy.__dict__ = function.__dict__
-    return copies.__setitem__(id(function), copy) or copy
+    copies[id(function)] = copy
+    return copy
 
 
 def adapted(value: Any, copies: dict[int, Any] | None = None) -> Any:
