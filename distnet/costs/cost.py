@@ -64,7 +64,7 @@ class Cost(HasRunner):
 
     def require_data(self, is_dict: bool, has_targets: bool, label: str = "") -> None:
         if self.needs_targets and is_dict:
-            raise TypeError("a dict of data sets needs a dn.Objective; a Cost takes x and y, each an array or a tuple")
+            raise TypeError(f"{label}x must be an array, or a tuple of them; a dict of data sets needs a dn.Objective")
         if self.needs_targets and not has_targets:
             raise TypeError(f"the targets, {label}y, are missing")
 

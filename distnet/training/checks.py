@@ -29,6 +29,8 @@ class Outline(NamedTuple):
 
 
 def data_for(cost: Cost, x: Any, y: Any = None, sample_weight: Any = None, label: str = "") -> DataSets:
+    if isinstance(x, dict):
+        cost.require_data(is_dict=True, has_targets=y is not None, label=label)
     return DataSets(x, y, sample_weight, label, cost.parametrized, cost.scores_outputs_apart)
 
 
