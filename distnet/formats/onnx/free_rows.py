@@ -24,6 +24,7 @@ _MOST_DIVISIBLE = 840
 _FOR_USERS = (*range(53, 53 + LONGEST_STRIDE), 120, 211, _MOST_DIVISIBLE)  # with every remainder of every stride
 _MANY, _MANY_FOR_ARRAYS = 2_520_000, 2520  # the second, where the code builds arrays by the row count
 _FEW, _BETWEEN = range(1, 9), (16, 32)
+_ANY_ROWS = "an ONNX file takes any number of rows, so the model is traced for several"
 _CANNOT_RUN = (ValueError, IndexError, ArithmeticError, AssertionError, TypeError)
 
 
@@ -39,7 +40,8 @@ def first_trace(model: ParametricFunction, x: Batch) -> tuple[ModelTrace, list[N
     except _CANNOT_RUN as error:
         with contextlib.suppress(*_CANNOT_RUN):
             return traced(model, x, _MOST_DIVISIBLE)
-        raise error
+        error.add_note(_ANY_ROWS)
+        raise
 
 
 def _graphs(tracer: Tracer, counts: Iterable[int], least: int = 0) -> dict[int, list[Node]]:
@@ -47,12 +49,13 @@ def _graphs(tracer: Tracer, counts: Iterable[int], least: int = 0) -> dict[int, 
     graphs, errors = {}, []
     for rows in counts:
         try:
-            graphs[rows] = tracer.graph(rows)
-        except TraceError:
-            raise
+            trace, outputs = traced(tracer.model, tracer.x, rows)
         except _CANNOT_RUN as error:
             errors.append(error)
+        else:
+            graphs[rows] = tracer.graph(trace, outputs)
     if len(graphs) < least:
+        errors[0].add_note(_ANY_ROWS)
         raise errors[0]
     return graphs
 

@@ -47,13 +47,12 @@ def _why_not(node: Node) -> str:
 
 class Tracer:
     def __init__(self, model: ParametricFunction, x: Batch, runs_users_code: bool) -> None:
-        self._model, self._x, self.runs_users_code = model, x, runs_users_code
+        self.model, self.x, self.runs_users_code = model, x, runs_users_code
         self.samples, self.dtype = members(x), model.dtype
         self.lines: Lines = {}
         self._weights = {(place.STATE, id(array)): held(array, name) for name, array in arrays_of(model).items()}
 
-    def graph(self, rows: int) -> list[Node]:
-        trace, outputs = traced(self._model, self._x, rows)
+    def graph(self, trace: ModelTrace, outputs: Sequence[Node]) -> list[Node]:
         self.lines |= trace.lines or {}
         known = trace.inputs | place.Place().inputs
 
