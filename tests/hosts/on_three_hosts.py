@@ -84,13 +84,13 @@ def test_buckets_travel_while_backward_is_still_running():
             return x + self.parameters["shift"]
 
         def gradients(self, x, output_gradient):
-            deadline = time.monotonic() + (20 if self.sent else 0)  # the first step only records
+            deadline = time.monotonic() + (20 if self.sent else 0)  # the first step may only record
             while bytes_sent() - self.before < 800_000 and time.monotonic() < deadline:
                 time.sleep(0.002)
             self.sent.append(bytes_sent() - self.before)
             return output_gradient, {"shift": output_gradient.sum(0)}
 
-    fit(large(waiting := Waiting()), max_steps=3)
+    fit(large(waiting := Waiting()), table(900), batch_size=900, epochs=3)  # too many rows to send in its place
     assert min(waiting.sent[1:]) >= 800_000  # more than the first half of the sum, which the main thread starts
 
 

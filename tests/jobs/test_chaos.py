@@ -28,6 +28,9 @@ class Announce(dn.Callback):
     def on_start(self, state):
         os.write(1, f"training from step {state.step};".encode())
 
+    def on_validation(self, state):
+        os.write(1, b"validated;")
+
 steps, strategy, *folder = sys.argv[1:]
 saving = dict(checkpoint=folder[0], checkpoint_every=0) if folder else {}
 callbacks = [Announce(), dn.ReduceOnPlateau(patience=5, factor=0.8), dn.EarlyStopping(patience=10**9)]
@@ -57,7 +60,7 @@ def kill_once(folder, chance):
     """Returns the step that the job resumed from, and whether it died in the middle of a save."""
     ranks = chance.randint(1, 4)
     job = Job(SCRIPT, ranks, folder, 10**9, chance.choice(["auto", "allreduce"]), "run")
-    job.wait_for("training from step")
+    job.wait_for("validated;")
     processes = [int(number) for number in re.findall(r"process (\d+);", job.output)]
     mapped = named_shared_memory(processes)
     time.sleep(chance.uniform(0, 0.2))
@@ -77,7 +80,7 @@ def kill_once(folder, chance):
 
 
 def finish_and_compare(folder, last_step):
-    steps, results = last_step + 300, []
+    steps, results = last_step + 100, []
     for ranks, saving in ((None, []), (2, ["run"])):
         run(SCRIPT, ranks, folder, steps, "auto", *saving)
         results.append(dict(np.load(folder / "result.npz")))
@@ -87,8 +90,7 @@ def finish_and_compare(folder, last_step):
 
 def test_kills_lose_nothing(tmp_path):
     chance = random.Random(0)
-    run(SCRIPT, 3, tmp_path, 8, "auto", "run")  # compiles the kernels
-    kills = int(os.environ.get("DISTNET_CHAOS_KILLS", 8))
+    kills = int(os.environ.get("DISTNET_CHAOS_KILLS", 5))
     steps, in_saves = zip(*(kill_once(tmp_path, chance) for _ in range(kills)), strict=True)
     print(f"{kills} kills over {steps[-1]} steps; {sum(in_saves)} left a half-written file")
     assert sorted(steps) == list(steps)

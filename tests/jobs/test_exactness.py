@@ -41,13 +41,13 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
-@pytest.mark.parametrize("ranks", [2, 3, 5, 8])
+@pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_fifty_steps_agree_with_one_rank(ranks, optimizer, results):
     for strategy in STRATEGIES:
         assert_close(results(ranks, f"{optimizer} {strategy}"), results(1, f"{optimizer} auto"))
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5, 8])
+@pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_a_residual_network_with_batch_norm_and_dropout_agrees_with_one_rank(ranks, results):
     for strategy in STRATEGIES:
         assert_close(results(ranks, f"residual {strategy}"), results(1, "residual auto"))

@@ -108,12 +108,12 @@ FATAL = {
     ),
 }
 HARMLESS = {
-    "long callback": "fit_with_callback(time.sleep, 6)",
-    "long callback that holds the interpreter lock": "fit_with_callback(sleep_with_the_interpreter_lock, 6)",
+    "long callback": "fit_with_callback(time.sleep, 5)",
+    "long callback that holds the interpreter lock": "fit_with_callback(sleep_with_the_interpreter_lock, 5)",
     "long work on one rank after the others have finished": """
         os.environ["DISTNET_STALL_TIMEOUT"] = "2"
         dn.world().barrier()
-        rank == 0 and sleep_with_the_interpreter_lock(6)
+        rank == 0 and sleep_with_the_interpreter_lock(5)
         """,
     "one rank compiles while the others have a cache": """
         if rank == 1:

@@ -1,4 +1,4 @@
-"""On a real Slurm, and with real wrong launchers: `tests/support/with-slurm python -m pytest tests/slurm`."""
+"""On a real Slurm, and with real wrong launchers: `tests/support/with-slurm python -m pytest -n 2 tests/slurm`."""
 
 import os
 import re
@@ -62,7 +62,7 @@ def test_a_job_that_is_warned_requeues_itself_and_ends_with_the_uninterrupted_we
     (folder := tmp_path / "my project").mkdir()
     script = shutil.copy(resumable.__file__, folder / "my script.py")
     run(script, 2, folder, "uninterrupted", 0)
-    job = submit(folder, "--ntasks=2", "--time=10", ROOT / "launch/slurm.sbatch", script, "my run", 0.1)
+    job = submit(folder, "--ntasks=2", "--time=10", ROOT / "launch/slurm.sbatch", script, "my run", 0.05)
 
     job.wait_until(lambda: job.output.count("rank 1 of 2") > 9)
     slurm("scancel", "--batch", "--signal=USR1", job.number)  # as Slurm does before the time limit
