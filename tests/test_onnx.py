@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import onnx
 import pytest
+from support.scientific_layers import KINDS
 
 import distnet as dn
 from distnet.core.layer import Layer
@@ -100,8 +101,9 @@ def test_the_cases_hold_every_public_layer():
     def kinds(function):
         return {type(function)}.union(*map(kinds, function.children().values()))
 
+    # tests/test_scientific_layers.py exports `KINDS`.
     public = {kind for kind in vars(dn).values() if isinstance(kind, type) and issubclass(kind, Layer)}
-    assert public <= set().union(*(kinds(model) for model, _ in CASES))
+    assert public - KINDS <= set().union(*(kinds(model) for model, _ in CASES))
 
 
 def test_ids_beside_floats(tmp_path):

@@ -159,5 +159,11 @@ def test_an_index_needs_its_type_named(tmp_path):
     with pytest.raises(IndexError, match="input_dtype"):
         dn.export_onnx(model, tmp_path / "model.onnx", ())
     with pytest.raises(ValueError, match="input_dtype must be"):
-        dn.export_onnx(model, tmp_path / "model.onnx", (), np.int8)
+        dn.export_onnx(model, tmp_path / "model.onnx", (), np.float16)
     assert session_of(model, tmp_path, (), np.int64).run(None, {"input": np.array([-1, 1])})[0].tolist() == [2, 1]
+
+
+def test_masks_and_pixels_keep_their_types(tmp_path):
+    session = session_of(Layer(lambda x: np.where(x[0], x[1] / 2, -1) + x[0]), tmp_path, [(2,), (2,)], [bool, np.uint8])
+    given = {"input_0": np.array([[True, False]]), "input_1": np.array([[255, 3]], np.uint8)}
+    assert session.run(None, given)[0].tolist() == [[128.5, -1]]

@@ -51,9 +51,9 @@ def inferred_types(model: ParametricFunction, outputs: Sequence[Node], count: in
 def chosen_types(input_dtype: Any, count: int) -> list[np.dtype]:
     given = input_dtype if isinstance(input_dtype, list | tuple) else [input_dtype] * count
     types = [np.dtype(each) for each in given]
-    if len(types) != count or any(each not in (FLOAT32, FLOAT64, INT) for each in types):
+    if len(types) != count or any(each.kind not in "biu" and each not in (FLOAT32, FLOAT64) for each in types):
         raise ValueError(
-            f"input_dtype must be float32, float64 or int64, or a list of one for each of {count} inputs, "
-            f"not {input_dtype!r}"
+            f"input_dtype must be float32, float64, bool or an integer type, or a list of one for each of {count} "
+            f"inputs, not {input_dtype!r}"
         )
     return types
