@@ -80,9 +80,9 @@ def predict(
     if not isinstance(model, ParametricFunction):
         instance("model", model, ParametricFunction, "dn.Sequential(...), or cost.estimator")
     is_one_batch = type(x) is np.ndarray and x.ndim and len(x) <= BATCH_ROWS
-    if is_one_batch and communicator.size == 1 and out is None and setting is PLAINLY:
+    if is_one_batch and communicator.size == 1 and out is None and setting is PLAINLY and not model.is_opaque:
         result = model.output(x)
-        if all([y.shape[:1] == x.shape[:1] for y in members(result)]):
+        if all(y.shape[:1] == x.shape[:1] for y in members(result)):
             return result
     with communicator.operation("predict", stall_timeout):
         data = communicator.together(lambda: DataSets(x, model=model))
