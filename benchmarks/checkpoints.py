@@ -9,7 +9,7 @@ from dataclasses import replace
 from time import perf_counter
 
 import distnet as dn
-from distnet.training.checkpoints import Checkpoints
+from distnet.training.resuming.checkpoints import Checkpoints
 
 from .contenders.with_distnet import prepare
 from .running import print_table

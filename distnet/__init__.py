@@ -64,9 +64,9 @@ from .summary import summary
 from .tensor.errors import TraceError
 from .tensor.transforms import derivative, scan, stop_gradient
 from .training.callbacks import Callback, EarlyStopping, ReduceOnPlateau, SaveBest
-from .training.evaluation import evaluate, predict
+from .training.evaluation.evaluation import evaluate, predict
 from .training.fit import fit, stochastic_gradient_descent
-from .training.history import History
+from .training.reports.history import History
 from .training.state import State
 from .training.trainer import Trainer
 
@@ -76,7 +76,7 @@ if TYPE_CHECKING:
     from .estimators import DistnetRegressor as DistnetRegressor
     from .formats.library import export_library
     from .formats.onnx.export import export_onnx
-    from .training.logs import JSONLines, TensorBoard
+    from .training.reports.logs import JSONLines, TensorBoard
 
 __version__ = "0.2.0"
 
@@ -206,8 +206,8 @@ __all__ = [
 
 # Most runs need none of these, and start sooner without them.
 _LOADED_ON_USE = {
-    "JSONLines": ".training.logs",
-    "TensorBoard": ".training.logs",
+    "JSONLines": ".training.reports.logs",
+    "TensorBoard": ".training.reports.logs",
     "check_gradients": ".costs.check",
     "export_library": ".formats.library",
     "export_onnx": ".formats.onnx.export",

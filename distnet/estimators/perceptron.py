@@ -33,7 +33,7 @@ from ..layers.graph import Sequential
 from ..optimizers.optimizer import Optimizer
 from ..optimizers.rules import SGD, Adam
 from ..training.callbacks import EarlyStopping
-from ..training.evaluation import predict
+from ..training.evaluation.evaluation import predict
 from ..training.fit import fit
 
 _ACTIVATIONS = {"relu": ReLU, "tanh": Tanh, "logistic": Sigmoid, "identity": Identity, "gelu": GELU, "silu": SiLU}

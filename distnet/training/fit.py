@@ -16,14 +16,14 @@ from ..optimizers.optimizer import Optimizer
 from ..optimizers.rules import SGD
 from .callbacks import hook_functions
 from .changes import Record
-from .checkpoints import Checkpoints
-from .checks import data_for
-from .history import History
-from .identity import forget_loading
-from .interrupts import Interrupts
+from .checks.data import data_for
+from .checks.identity import forget_loading
 from .loop import Loop
 from .plan import Plan, validation_sets
-from .settings import StepSettings
+from .replica.settings import StepSettings
+from .reports.history import History
+from .resuming.checkpoints import Checkpoints
+from .resuming.interrupts import Interrupts
 from .state import State, Tally
 from .trainer import take_over
 

@@ -20,9 +20,9 @@ from .changes.reach import CONTENT, Place, Reach
 from .changes.record import Record, held_roots, run_roots
 from .changes.sharing import Parcel
 from .changes.watch import Watch, out_of_reach, read_only
+from .evaluation.rivals import score_rival
 from .plan import Plan
-from .replica import Replica
-from .rivals import score_rival
+from .replica.replica import Replica
 from .state import State, new_figures, to_json
 
 _RATE = ("_rate", "_schedule")  # each step reads them anew

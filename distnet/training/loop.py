@@ -15,16 +15,16 @@ from ..distributed.communicator import Communicator, is_on_every_rank, on_every_
 from ..distributed.strategies.strategy import LOSS, SAVE, STOP, WEIGHT
 from ..optimizers.lbfgs import LBFGS
 from .callbacks import HookFunctions
-from .checkpoints import Checkpoints
-from .ctrl_c import CtrlC
 from .hooks import Hooks, Outcome
-from .interrupts import EXIT_STATUS
 from .plan import Plan
-from .progress import Progress
-from .replica import Replica
+from .replica.replica import Replica
+from .reports.progress import Progress
+from .reports.timeline import write_timeline
+from .resuming.checkpoints import Checkpoints
+from .resuming.ctrl_c import CtrlC
+from .resuming.interrupts import EXIT_STATUS
 from .review import Review
 from .state import State, Tally
-from .timeline import write_timeline
 
 
 class Loop:

@@ -17,10 +17,10 @@ from ..data.sets import DataSets
 from ..data.transform import Transform, transformed
 from ..distributed.communicator import Communicator
 from ..optimizers.optimizer import Optimizer
-from .checks import check_data, check_metrics, data_for, first_non_finite, remember_names, require_rows
-from .identity import settings_of_ranks, shared_by_ranks
-from .inference import BATCH_ROWS
-from .settings import StepSettings
+from .checks.data import check_data, check_metrics, data_for, first_non_finite, remember_names, require_rows
+from .checks.identity import settings_of_ranks, shared_by_ranks
+from .evaluation.inference import BATCH_ROWS
+from .replica.settings import StepSettings
 
 
 def validation_sets(given: Any, cost: Cost, training: DataSets) -> DataSets | None:

@@ -6,12 +6,12 @@ from time import perf_counter
 
 import numpy as np
 
-from . import profile
+from .evaluation.inference import Setting
+from .evaluation.scoring import score
 from .hooks import Hooks, Outcome
-from .inference import Setting
 from .plan import Plan
-from .replica import Replica
-from .scoring import score
+from .replica.replica import Replica
+from .reports import profile
 from .state import State, Tally
 
 

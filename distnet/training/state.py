@@ -11,7 +11,7 @@ from ..core.holder import as_parametrized
 from ..core.parametrized import Parametrized
 from ..costs.cost import Cost
 from ..optimizers.optimizer import Optimizer
-from .history import History
+from .reports.history import History
 
 
 @dataclass

@@ -16,11 +16,11 @@ from ..distributed.communicator import Communicator, is_on_every_rank
 from ..distributed.job import resolve
 from ..distributed.strategies.strategy import LOSS, WEIGHT
 from ..optimizers.optimizer import Optimizer
-from .batch_check import BatchCheck
-from .checks import check_data, data_for, remember_names, require_rows
-from .identity import settings_of_ranks, shared_by_ranks
-from .replica import Replica
-from .settings import StepSettings
+from .checks.batches import BatchCheck
+from .checks.data import check_data, data_for, remember_names, require_rows
+from .checks.identity import settings_of_ranks, shared_by_ranks
+from .replica.replica import Replica
+from .replica.settings import StepSettings
 
 _STEPS_BETWEEN_COMPARISONS = 100
 

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from distnet.training.replica import Replica
+from distnet.training.replica.replica import Replica
 
 
 @pytest.fixture(params=["shared memory", "allreduce", "fallback"])

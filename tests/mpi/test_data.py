@@ -12,7 +12,7 @@ from support.rows import Counting, batches_of, classes, classifier, flat, number
 
 import distnet as dn
 from distnet.distributed import memory
-from distnet.training import evaluation
+from distnet.training.evaluation import evaluation
 
 pytestmark = pytest.mark.mpi
 WORLD, ALONE = MPI.COMM_WORLD, MPI.COMM_SELF

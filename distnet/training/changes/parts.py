@@ -36,7 +36,7 @@ _MACHINERY = (
     "distnet.kernels.",
     "distnet.compile.",
     "distnet.tensor.",
-    "distnet.training.replica",
+    "distnet.training.replica.replica",
     "distnet.training.hooks",
 )
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))

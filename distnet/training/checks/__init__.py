@@ -1,0 +1,1 @@
+"""Whether the data suits the cost, and whether ranks and runs agree."""

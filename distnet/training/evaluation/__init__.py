@@ -1,0 +1,1 @@
+"""Running a model or a cost over many rows, outside training."""

@@ -1,0 +1,1 @@
+"""This rank's copy of a model in training, and one step of it."""

@@ -1,0 +1,1 @@
+"""What a run tells: its history, progress, logs, plots and where its time went."""

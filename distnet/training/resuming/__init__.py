@@ -1,0 +1,1 @@
+"""Stopping a run between two steps, saving it, and taking it up again."""
