@@ -8,6 +8,7 @@ import pytest
 import distnet as dn
 from distnet.compile import contractions, fuse, narrow, simplify
 from distnet.kernels import winograd
+from distnet.tensor import accumulation
 
 
 class Written(dn.ParametricFunction):
@@ -140,3 +141,19 @@ def test_loops_past_the_budget_for_compiling_give_the_same(monkeypatch):
 
     monkeypatch.setattr(fuse, "_COMPILING_BUDGET", 0)
     check(Written(function, [(5,)]), noise(7, 5), function)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_stencil"),
+    [
+        (lambda x, w: x[:, :-2] - 2 * x[:, 1:-1] + x[:, 2:] * w, True),
+        (lambda x, w: x[:, :-2, 1:] * w[0] + x[:, 2:, :-1] - 3 * (w[1] * x[:, 1:-1, 1:]), True),
+        (lambda x, w: x[:, :-2] * x[:, 1:-1] + x[:, 2:] * w, False),
+        (lambda x, w: x[:, :-2] + x[:, 1:-1] + x[:, :1:-1] * w, False),
+        (lambda x, w: x[:, :-2] + x[:, 1:-1] * np.arange(7)[:, None] + x[:, 2:] * w, False),
+    ],
+)
+def test_stencils(monkeypatch, function, is_stencil):
+    made = count_calls(monkeypatch, accumulation, "_as_stencil")
+    check(Written(function, [(5,)]), noise(8, 9, 5), function)
+    assert any(made) == is_stencil

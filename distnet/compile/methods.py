@@ -48,11 +48,14 @@ def densities(nodes: Sequence[Node]) -> dict[Node, float]:
 
 def product_method(left: Node, right: Node, density: tuple[float, float], bfloat16: bool, is_plain: bool) -> str:
     """`is_plain` where no bias or activation follows."""
-    rows, (depth, columns), rival = math.prod(left.shape[:-1]), right.shape[-2:], precision.COST if bfloat16 else 1
-    if right.ndim == 2 and sparse.cost(density[0], rows, depth, 1, columns, left.dtype) < rival:
+    rows, (depth, columns), dense_cost = math.prod(left.shape[:-1]), right.shape[-2:], precision.COST if bfloat16 else 1
+    if right.ndim == 2 and sparse.cost(density[0], rows, depth, 1, columns, left.dtype) < dense_cost:
         return SPARSE_LEFT
     may_transpose = is_plain and left.ndim == 2 and left.op == "transpose"
-    if may_transpose and sparse.cost(density[1], columns, depth, 1, rows, left.dtype) < _TRANSPOSED_WRITING * rival:
+    if (
+        may_transpose
+        and sparse.cost(density[1], columns, depth, 1, rows, left.dtype) < _TRANSPOSED_WRITING * dense_cost
+    ):
         return SPARSE_RIGHT
     return BFLOAT16 if bfloat16 and right.ndim == 2 else DENSE
 

@@ -1,6 +1,5 @@
 """Reverse-mode differentiation. Each rule is written in primitives, so it can be differentiated in turn."""
 
-import functools
 import itertools
 import math
 from collections import defaultdict
@@ -11,6 +10,7 @@ import numpy as np
 
 from . import loops, opaque, windows
 from . import primitives as p
+from .accumulation import add_up
 from .errors import refusal
 from .graph import Node, ordered, rewritten
 from .maps import MAPS, chain
@@ -209,36 +209,6 @@ JOINT_RULES: dict[str, Callable[[Any, Node, Sequence[bool]], Gradients]] = {
 _HAVE_RESULTS = ("window_max", "scan", "call", "call_backward")
 
 
-def _add_up(terms: Sequence[Node]) -> Node:
-    """Parts that were selected are added into their places, and not each into zeros of the whole size."""
-    parts = [term for term in terms if term.op == "replace" and p.filling(term.inputs[0]) == 0]
-    if len(parts) < 2:
-        return functools.reduce(p.add, terms)
-    by_place: dict[p.Ranges, list[Node]] = defaultdict(list)
-    for part in parts:
-        by_place[part.setting].append(part.inputs[1])
-    sums = {ranges: functools.reduce(p.add, each) for ranges, each in by_place.items()}
-    whole = [term for term in terms if term.op != "replace" or p.filling(term.inputs[0]) != 0]
-    if joined := _joined(sums, terms[0].shape):
-        return functools.reduce(p.add, whole, joined)
-    result = functools.reduce(p.add, whole) if whole else p.zeros_like(terms[0])
-    for ranges, part in sums.items():
-        result = p.replace(result, p.add(p.select(result, ranges), part), ranges)
-    return result
-
-
-def _joined(parts: dict[p.Ranges, Node], shape: tuple[int, ...]) -> Node | None:
-    """The parts side by side, if they fill one axis."""
-    axes = {axis for ranges in parts for axis, each in enumerate(ranges) if each is not None}
-    if len(axes) != 1:
-        return None
-    axis = axes.pop()
-    pieces = sorted(((ranges[axis] or range(0), part) for ranges, part in parts.items()), key=lambda x: x[0].start)
-    edges = list(itertools.accumulate((len(each) for each, _ in pieces), initial=0))
-    fills = [each for each, _ in pieces] == [range(*pair) for pair in itertools.pairwise(edges)]
-    return p.concatenate([part for _, part in pieces], axis) if fills and edges[-1] == shape[axis] else None
-
-
 def gradients(
     outputs: Sequence[Node],
     seeds: Sequence[Node],
@@ -265,9 +235,9 @@ def gradients(
             on_rule(node)
         wanted = [source in active for source in node.inputs]
         if node in of_results:
-            gradient: Any = {place: _add_up(each) for place, each in of_results[node].items()}
+            gradient: Any = {place: add_up(each) for place, each in of_results[node].items()}
         else:
-            gradient = found[node] = _add_up(terms[node])
+            gradient = found[node] = add_up(terms[node])
         if not any(wanted) or node.is_map("stop_gradient"):
             continue
         if node.op == "result":

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from . import primitives as p
 from .graph import BOOL, Node, Subgraph, ordered
 
-
 _DEAR, _MOST_KEPT = ("exp", "log", "tanh", "sigmoid", "softplus", "ndtr", "erf", "sin", "cos", "power"), 4
 
 

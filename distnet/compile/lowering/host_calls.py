@@ -65,7 +65,7 @@ def _call(machine: Machine, node: Node, callee: np.ndarray, *arrays: np.ndarray)
             data_set, length, for_each_row = call.share
             start, offset = (int(inputs[name, data_set]) * for_each_row for name in (place.START, place.OFFSET))
             here = RowsHere(length, len(given[0]), start, offset, summer)
-        values, found_backward = callee[()](given[: call.arrays], here, inputs)
+        values, found_backward = callee.item()(given[: call.arrays], here, inputs)
         for at, out in zip(places, given[call.arrays :], strict=True):
             out[...] = values[at]
         if backward is not None:
@@ -81,7 +81,7 @@ def _call_backward(machine: Machine, node: Node, backward: np.ndarray, *gradient
     places = list(results)
 
     def run(*given: np.ndarray) -> None:
-        found = backward[()](given[:count], [at in places for at in range(len(node.setting.wanted))])
+        found = backward.item()(given[:count], [at in places for at in range(len(node.setting.wanted))])
         for at, out in zip(places, given[count:], strict=True):
             out[...] = found[at]
 
