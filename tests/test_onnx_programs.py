@@ -70,7 +70,8 @@ def test_each_part_of_numpy_is_right_or_refused(case, tmp_path):
         with pytest.raises(dn.TraceError, match="ONNX"):
             assert_runs_as_numpy(case, tmp_path)
     else:
-        assert_runs_as_numpy(case, tmp_path)
+        # distnet itself refuses an odd reflection of one or two rows.
+        assert_runs_as_numpy(case, tmp_path, counts=ROW_COUNTS[2 * ('"odd"' in case.source) :])
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, 5, 6, 7, 8])
@@ -83,8 +84,9 @@ def test_random_programs(seed, tmp_path):
     "source",
     [
         "x - x.mean(0), x.std(0, ddof=1), x / np.sqrt(len(x)), x * len(x) / (len(x) + 1), x[::2].mean(0), x[::-3]",
-        "x * np.arange(len(x))[:, None], x.T * np.linspace(-1, 3, len(x)), x + np.ones((len(x), 4)), x * [len(x), 1, 2, 3]",
-        "d = x @ y.T; d + np.eye(len(x)), d * np.tri(len(x)), d.ravel(), np.sort(d, 0), x[:3], x[2:], x[-1], np.roll(x, 1, 0)",
+        "x * np.arange(len(x))[:, None], x.T * np.linspace(-1, 3, len(x)), x + np.ones((len(x), 4))",
+        "x * [len(x), 1, 2, 3], x[:3], x[2:], x[-1], np.roll(x, 1, 0)",
+        "d = x @ y.T; d + np.eye(len(x)), d * np.tri(len(x)), d.ravel(), np.sort(d, 0)",
         "np.arcsinh(x), np.arccosh(1 + u), special.erf(x), special.erfc(3 * x), special.ndtr(x), np.median(x, 1)",
         "la.cholesky(a), la.inv(a[:, ::-1]), la.det(a[:, ::-1]), fft.irfft2(fft.rfft2(t)), np.quantile(t, 0.3, 1)",
         "x @ w * 0.1, x * (1 + 1e-9), (x * 1e-60 + 1e-60) * 1e30 * 1e30 if x.dtype == float else x",

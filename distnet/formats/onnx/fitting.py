@@ -87,7 +87,8 @@ class _Fit:
         _same(list(map(len, graphs)))
         outputs = list(zip(*graphs, strict=True))
         sources: dict[Twins, list[Twins]] = {}
-        pending, twins = list(outputs), ()
+        pending = list(outputs)
+        twins: Twins = ()
         try:
             while pending:
                 if (twins := pending.pop()) not in sources and twins not in self._merged:

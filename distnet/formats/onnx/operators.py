@@ -10,6 +10,7 @@ from ...tensor.windows import Window
 from .constants import Held
 from .fitting import Span
 from .formulas import Formula
+from .patterns import in_familiar_form
 from .writer import Writer
 
 _NAMED_ALIKE = "add exp log sqrt sin cos tan sinh cosh tanh erf sigmoid softplus relu floor ceil sign less equal where"
@@ -33,7 +34,7 @@ _MAPS = {
 def _map(w: Writer, node: Node, *operands: str) -> str:
     operator = _MAPS[node.setting]
     if operator == "Cast":
-        return w.cast(*operands, node.dtype)
+        return w.cast(operands[0], node.dtype)
     if operator == "LeakyRelu" and isinstance(slope := node.inputs[1].setting, Formula):
         return w.node("PRelu", *operands)
     if operator == "LeakyRelu":
@@ -199,6 +200,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "scatter_add": _scatter_add,
     "cumulate": lambda w, node, x: w.node("CumSum", x, w.constant(1)),
+    "softmax": lambda w, node, x: w.node("Softmax", x),
     "routine": _argsort,
     "checked": _checked,
     "scan": _scan,
@@ -215,20 +217,9 @@ def has_operator(node: Node) -> bool:
     return node.setting[0] == "argsort" if node.op == "routine" else node.op in _OPERATORS
 
 
-def _left_to_broadcasting(node: Node, inputs: tuple[Node, ...]) -> Node:
-    """A bias needs no leading axes of size 1."""
-
-    def plain(x: Node) -> Node:
-        source = x.inputs[0] if x.op == "reshape" else x
-        return source if (1,) * (x.ndim - source.ndim) + source.shape == x.shape else x
-
-    is_enough = node.op == "map" and any(plain(x).ndim == node.ndim for x in inputs)
-    return node.with_inputs(tuple(map(plain, inputs)) if is_enough else inputs)
-
-
 def translated(writer: Writer, outputs: Sequence[Node], known: dict[Node, Any] | None = None) -> list[str]:
     """The outputs' names. `known` has those of a subgraph's arguments."""
-    names, outputs = dict(known or {}), rewritten(outputs, _left_to_broadcasting)
+    names, outputs = dict(known or {}), rewritten(outputs, in_familiar_form)
     for node in ordered(outputs):
         if node not in names:
             names[node] = _OPERATORS[node.op](writer, node, *(names[source] for source in node.inputs))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -97,8 +98,8 @@ class Writer:
 
     def combined(self, operator: str, *sizes: Size | str) -> Size | str:
         """The "Add" or "Mul" of what `vector` takes."""
-        if not any(isinstance(size, Formula | str) for size in sizes):
-            return int({"Add": np.sum, "Mul": np.prod}[operator](sizes))  # type: ignore[operator]
+        if len(known := [size for size in sizes if isinstance(size, int | np.integer)]) == len(sizes):
+            return int(sum(known) if operator == "Add" else math.prod(known))
         scalars = (size if isinstance(size, str) else self.number(size) for size in sizes)
         return functools.reduce(functools.partial(self.node, operator), scalars)
 
