@@ -157,7 +157,7 @@ class Volume:
 
     def data(self) -> Data:
         x = _noise(self.rows, *(self.side,) * 3, self.channels[0])
-        return x, _smoothed(x)
+        return x, _smoothed(x).repeat(self.channels[-1], -1)
 
 
 SCIENTIFIC = {

@@ -1,6 +1,5 @@
 """For each primitive, the axes along which its work can be split."""
 
-import math
 from collections.abc import Callable, Iterable
 
 from ..tensor.graph import Node
@@ -16,19 +15,19 @@ def _alike(node: Node, axes: Iterable[int]) -> list[Way]:
     return [(axis, (axis,) * len(node.inputs)) for axis in axes]
 
 
-def _broadcasting(node: Node, _rows: int) -> list[Way]:
+def _broadcasting(node: Node) -> list[Way]:
     return [
         (axis, tuple(axis if x.shape and x.shape[axis] == size else None for x in node.inputs))
         for axis, size in enumerate(node.shape)
     ]
 
 
-def _reduce(node: Node, _rows: int) -> list[Way]:
+def _reduce(node: Node) -> list[Way]:
     kind, axes = node.setting
     return [(None if axis in axes else axis, (axis,)) for axis in range(node.ndim) if axis not in axes or kind == "sum"]
 
 
-def _matmul(node: Node, _rows: int) -> list[Way]:
+def _matmul(node: Node) -> list[Way]:
     last, right, extras = node.ndim - 1, node.inputs[1].ndim - 1, (None,) * (len(node.inputs) - 2)
     ways: list[Way] = [(axis, (axis, axis if axis < right - 1 else None, *extras)) for axis in range(last)]
     if node.setting and (extras or node.setting.activation):
@@ -36,46 +35,39 @@ def _matmul(node: Node, _rows: int) -> list[Way]:
     return [*ways, (last, (None, right)), (None, (last, right - 1))]
 
 
-def _reshape(node: Node, rows: int) -> list[Way]:
-    """Two axes cut the elements alike if as many come before each."""
-
-    def cuts(x: Node) -> dict[int, int]:
-        return {axis: math.prod(x.shape[:axis]) for axis, size in enumerate(x.shape) if size % rows == 0}
-
-    pairs = ((axis, source) for axis, a in cuts(node).items() for source, b in cuts(node.inputs[0]).items() if a == b)
-    return [(axis, (source,)) for axis, source in pairs]
-
-
-def _where_whole(node: Node, _rows: int) -> list[Way]:
+def _where_whole(node: Node) -> list[Way]:
     return _alike(node, (axis for axis, indices in enumerate(node.setting) if indices is None))
 
 
-def _by_image(node: Node, _rows: int) -> list[Way]:
+def _by_image(node: Node) -> list[Way]:
     return [(0, (0, *(None,) * (len(node.inputs) - 1)))]
 
 
-# (a node, the rows of the global batch) -> its ways. What is not listed needs its inputs whole.
-WAYS: dict[str, Callable[[Node, int], list[Way]]] = {
+# What is not listed here, or has a rule of its own in `rows`, needs its inputs whole.
+WAYS: dict[str, Callable[[Node], list[Way]]] = {
     "map": _broadcasting,
     "broadcast": _broadcasting,
     "checked": _broadcasting,
     "reduce": _reduce,
     "matmul": _matmul,
-    "reshape": _reshape,
-    "transpose": lambda node, _: [(axis, (source,)) for axis, source in enumerate(node.setting)],
+    "transpose": lambda node: [(axis, (source,)) for axis, source in enumerate(node.setting)],
     "select": _where_whole,
     "replace": _where_whole,
-    "concatenate": lambda node, _: _alike(node, (axis for axis in range(node.ndim) if axis != node.setting)),
-    "gather": lambda *_: [(0, (0, 0)), (1, (None, 1)), (2, (2, None))],
-    "scatter_add": lambda *_: [(0, (0, 0)), (None, (1, 1)), (2, (2, None))],
-    "cumulate": lambda node, _: _alike(node, (0, 2)),
-    "routine": lambda node, _: _alike(node, range(node.setting[1])),
+    "concatenate": lambda node: _alike(node, (axis for axis in range(node.ndim) if axis != node.setting)),
+    "gather": lambda _: [(0, (0, 0)), (1, (None, 1)), (2, (2, None))],
+    "scatter_add": lambda _: [(0, (0, 0)), (None, (1, 1)), (2, (2, None))],
+    "cumulate": lambda node: _alike(node, (0, 2)),
+    "routine": lambda node: _alike(node, range(node.setting[1])),
     "convolve": _by_image,
     "convolve_to_input": _by_image,
-    "convolve_to_weight": lambda *_: [(None, (0, 0))],
+    "convolve_to_weight": lambda _: [(None, (0, 0))],
     "window_sum": _by_image,
-    "spread": lambda node, _: _alike(node, (0,)),
+    "spread": lambda node: _alike(node, (0,)),
 }
+
+
+def ways_of(node: Node) -> list[Way]:
+    return WAYS[node.op](node) if node.op in WAYS else []
 
 
 def linear_inputs(node: Node) -> tuple[int, ...]:

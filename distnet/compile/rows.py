@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 from ..tensor import primitives as p
 from ..tensor.graph import BOOL, INT, Node, Shape, Subgraph, ordered
 from . import place
-from .row_axes import WAYS, Way, linear_inputs
+from .row_axes import Way, linear_inputs, ways_of
 
 WHOLE, PARTIAL = "whole", "partial"
 _DEEPEST_RECOMPUTATION = 40
 
 
 class Split(NamedTuple):
-    """Each row has an equal run of the axis."""
+    """Each row has an equal run of the axis, or of each of so many `blocks` in it, as after merging (steps, rows)."""
 
     axis: int
     data_set: int = 0
+    blocks: int = 1
 
 
 class Share(NamedTuple):
@@ -67,26 +68,42 @@ class _Partition:
             return self.get(node) if p.filling(node) == 0 else p.where(is_first, self.get(node), 0)
         assert isinstance(wanted, Split)
         if placement == WHOLE and depth < _DEEPEST_RECOMPUTATION:  # then only these rows of it need be computed
-            for way in self._ways(node, wanted.data_set):
+            if node.op == "reshape" and (source := self._reshaped(wanted, node.shape, node.inputs[0].shape)):
+                return p.reshape(self.get(node.inputs[0], source, depth + 1), self.local_shape(node.shape, wanted))
+            for way in ways_of(node):
                 if way[0] == wanted.axis:
-                    return self._split_work(node, way, wanted.data_set, depth + 1)[1]
+                    return self._split_work(node, way, wanted, depth + 1)[1]
         whole, indices = self._by_row(self.get(node, WHOLE), node, wanted, is_whole=True)
         return p.reshape(p.gather(whole, indices), self.local_shape(node.shape, wanted))
 
     def _by_row(self, local: Node, node: Node, split: Split, is_whole: bool) -> tuple[Node, Node]:
         """`local` as (before, rows, after), and the places of this rank's rows."""
-        (rows, own), before = self._shares[split.data_set], math.prod(node.shape[: split.axis])
+        (rows, own), before = self._shares[split.data_set], math.prod(node.shape[: split.axis]) * split.blocks
         places = p.add(p.iota(own, 1, 2), place.number((place.OFFSET, split.data_set)))
-        shape = before, rows if is_whole else own, math.prod(node.shape[split.axis :]) // rows
+        shape = before, rows if is_whole else own, math.prod(node.shape[split.axis :]) // (rows * split.blocks)
         return p.reshape(local, shape), p.broadcast(places, (before, own))
 
-    def _ways(self, node: Node, data_set: int) -> list[Way]:
-        return WAYS[node.op](node, self._shares[data_set].rows) if node.op in WAYS else []
+    def _reshaped(self, split: Split, shape: Shape, new_shape: Shape) -> Split | None:
+        """What cuts the same elements alike in another shape: as many must come before each row's run."""
+        rows, before = self._shares[split.data_set].rows, math.prod(shape[: split.axis]) * split.blocks
+        found = []
+        for axis, size in enumerate(new_shape):
+            outer = math.prod(new_shape[:axis])
+            blocks = 1 if outer == before else before // outer if outer and before % outer == 0 else 0
+            if blocks and size % (blocks * rows) == 0:
+                found.append(Split(axis, split.data_set, blocks))
+        return min(found, key=lambda each: each.blocks, default=None)
 
-    def _split_work(self, node: Node, way: Way, data_set: int, depth: int = 0) -> tuple[Placement, Node]:
-        placement: Placement = PARTIAL if way[0] is None else Split(way[0], data_set)
+    def _reshape(self, node: Node) -> tuple[Any, Node]:
+        (x,), split = node.inputs, self.placements[node.inputs[0]]
+        if isinstance(split, Split) and (placement := self._reshaped(split, x.shape, node.shape)):
+            return placement, p.reshape(self.get(x), self.local_shape(node.shape, placement))
+        return self._ordinary(node)
+
+    def _split_work(self, node: Node, way: Way, like: Split, depth: int = 0) -> tuple[Placement, Node]:
+        placement: Placement = PARTIAL if way[0] is None else like._replace(axis=way[0])
         pairs = zip(node.inputs, way[1], strict=True)
-        inputs = tuple(self.get(x, WHOLE if axis is None else Split(axis, data_set), depth) for x, axis in pairs)
+        inputs = tuple(self.get(x, WHOLE if axis is None else like._replace(axis=axis), depth) for x, axis in pairs)
         return placement, Node(node.op, inputs, node.setting, self.local_shape(node.shape, placement), node.dtype)
 
     def visit(self, node: Node) -> None:
@@ -95,9 +112,9 @@ class _Partition:
     def _ordinary(self, node: Node) -> tuple[Any, Node]:
         placements = [self.placements[x] for x in node.inputs]
         for at, split in enumerate(placements):
-            for way in self._ways(node, split.data_set) if isinstance(split, Split) else ():
+            for way in ways_of(node) if isinstance(split, Split) else ():
                 if way[1][at] == split.axis and not (way[0] is None and node.dtype == BOOL):
-                    return self._split_work(node, way, split.data_set)
+                    return self._split_work(node, way, split)
         linear = linear_inputs(node)
         if any(placements[at] == PARTIAL and node.inputs[at].size >= node.size for at in linear) or (
             node.op != "map" and linear and PARTIAL in placements
@@ -121,7 +138,9 @@ class _Partition:
 
     def _first_axes(self, arrays: Sequence[Node]) -> Placement:
         splits = (self.placements[x] for x in arrays)
-        return next((split for split in splits if isinstance(split, Split) and split.axis == 0), WHOLE)
+        return next(
+            (split for split in splits if isinstance(split, Split) and (split.axis, split.blocks) == (0, 1)), WHOLE
+        )
 
     def _window_max(self, node: Node) -> tuple[Any, Node]:
         placement = self._first_axes(node.inputs)
@@ -177,6 +196,7 @@ def _moved(placement: Placement, by: int) -> Placement:
 _SPECIAL = {
     "input": _Partition._input,
     "by_rows": _Partition._by_rows,
+    "reshape": _Partition._reshape,
     "result": _Partition._result,
     "window_max": _Partition._window_max,
     "call": _Partition._call,

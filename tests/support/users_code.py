@@ -20,6 +20,24 @@ class Formula(dn.ParametricFunction):
         return self.function(x, self.parameters["weight"])
 
 
+def _steps_first(x):
+    return x.swapaxes(0, 1).reshape(-1, 3)
+
+
+def _rows_first(merged):
+    return merged.reshape(4, -1, 3).swapaxes(0, 1)
+
+
+# Of `x` with shape (rows, 4, 3); and whether they mix the rows.
+MERGED_AXES = [
+    (lambda x, w: _rows_first(np.tanh(_steps_first(x * w) @ np.tri(3))), False),
+    (lambda x, w: _rows_first(_steps_first(x) * w + np.sin(np.arange(4 * len(x)))[:, None]), False),
+    (lambda x, w: _rows_first(_steps_first(x) * np.tanh(x * w).reshape(-1, 3)), True),
+    (lambda x, w: np.tanh(_steps_first(x * w)).reshape(x.shape), True),
+    (lambda x, w: _rows_first(np.cumsum(_steps_first(x * w), 0)), True),
+]
+
+
 class OpaqueSine(dn.ParametricFunction):
     """`sin(x * weight)`, with a gradient of its own."""
 
