@@ -30,7 +30,7 @@ class RandomPoints(Source):
         if np.ndim(low) and np.ndim(high) and np.shape(low) != np.shape(high):
             raise ValueError(f"low has shape {np.shape(low)}, but high has {np.shape(high)}; give both for each axis")
         self.low, self.high = (np.array(each, np.float64) for each in np.broadcast_arrays(*np.atleast_1d(low, high)))
-        if not (np.isfinite([self.low, self.high]).all() and (self.low <= self.high).all()):
+        if not (np.isfinite(np.stack([self.low, self.high])).all() and (self.low <= self.high).all()):
             raise ValueError(f"low and high must be finite, with low at most high, not {low} and {high}")
         self.shape, self.dtype = (whole_number("count", count), *self.low.shape), np.dtype(np.float64)
         self._key, self._origin = derive_key("points", whole_number("seed", seed, least=0)), self

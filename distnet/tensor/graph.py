@@ -13,7 +13,7 @@ import numpy as np
 type Shape = tuple[int, ...]
 type Rewrite = Callable[[Node, tuple[Node, ...]], Node]
 
-BOOL, INT, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.float64))
+BOOL, INT, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.float64)
 _serials = itertools.count()
 
 

@@ -35,6 +35,10 @@ def implements[Function: Callable[..., Any]](*functions: Any) -> Callable[[Funct
     return register
 
 
+def implement(table: dict[Any, Callable[..., Any]]) -> None:
+    FUNCTIONS.update(table)
+
+
 def _uncovered(name: str) -> str:
     return f"distnet cannot trace {name}; write it with other NumPy functions, {OWN_GRADIENT}"
 

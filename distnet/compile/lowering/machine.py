@@ -72,7 +72,7 @@ class Machine:
             return self._destinations[node]
         self._owners[node] = node
         if axes := self._orders.get(node):
-            return empty(tuple(node.shape[axis] for axis in axes), node.dtype).transpose(np.argsort(axes))
+            return empty(tuple(node.shape[axis] for axis in axes), node.dtype).transpose(np.argsort(axes).tolist())
         return empty(node.shape, node.dtype)
 
     def _part_of_whole(self, node: Node) -> np.ndarray:

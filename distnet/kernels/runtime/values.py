@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
-BOOL, BYTE, INDEX, DOUBLE = map(np.dtype, (bool, np.uint8, np.int64, np.float64))
+BOOL, BYTE, INDEX, DOUBLE = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int64), np.dtype(np.float64)
 _builders: list[ir.IRBuilder] = []
 
 

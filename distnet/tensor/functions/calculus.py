@@ -12,7 +12,7 @@ from .. import primitives as p
 from ..array import Array
 from ..graph import BOOL
 from ..operands import HALF, ONE, TWO, ZERO, floating, given, own, partwise, traced, unshared
-from ..stand_in import FUNCTIONS, implements
+from ..stand_in import implement, implements
 from .joining import on_axis
 from .products import conjugated
 from .reductions import axes_of, summable
@@ -201,6 +201,6 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     return convolve(a, v[::-1], mode) if len(a) >= len(v) else convolve(v, a[::-1], mode)[::-1]
 
 
-FUNCTIONS.update(zip((np.cumsum, np.nancumsum, np.cumulative_sum), _cumulative(_running_sum, ZERO), strict=True))
+implement(dict(zip((np.cumsum, np.nancumsum, np.cumulative_sum), _cumulative(_running_sum, ZERO), strict=True)))
 _PRODUCTS = _cumulative(lambda a, axis: running(np.multiply, a, axis), ONE)
-FUNCTIONS.update(zip((np.cumprod, np.nancumprod, np.cumulative_prod), _PRODUCTS, strict=True))
+implement(dict(zip((np.cumprod, np.nancumprod, np.cumulative_prod), _PRODUCTS, strict=True)))

@@ -25,7 +25,7 @@ from ..operands import (
     traced_type,
     unshared,
 )
-from ..stand_in import FUNCTIONS, StandIn, implements
+from ..stand_in import StandIn, implement, implements
 from .views import hollow
 
 
@@ -140,4 +140,4 @@ _TABLE: dict[Any, Callable[..., Any]] = {
     np.array_repr: repr,
     np.array_str: str,
 }
-FUNCTIONS.update(_TABLE)
+implement(_TABLE)

@@ -29,7 +29,7 @@ from ..operands import (
     traced,
     traced_type,
 )
-from ..stand_in import FUNCTIONS, implements
+from ..stand_in import implement, implements
 from .ufuncs import truth
 
 
@@ -175,4 +175,4 @@ _TABLE: dict[Any, Callable[..., Any]] = {
     np.array_equiv: lambda a1, a2: np.all(traced(a1) == a2),
     **dict.fromkeys(("ndarray.conj", "ndarray.conjugate"), lambda a: np.conjugate(a) if is_complex(a) else a),
 }
-FUNCTIONS.update(_TABLE)
+implement(_TABLE)

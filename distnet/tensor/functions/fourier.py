@@ -12,7 +12,7 @@ from .. import primitives as p
 from ..array import Array
 from ..complex_array import Complex
 from ..operands import floating, is_complex, own, unshared
-from ..stand_in import FUNCTIONS
+from ..stand_in import FUNCTIONS, implement
 
 LONGEST_TABLE = 128
 
@@ -125,8 +125,8 @@ def _shift(sign: int, x: Any, axes: Any = None) -> Any:
     return np.roll(x, [sign * (x.shape[axis] // 2) for axis in axes], axes)
 
 
-FUNCTIONS.update({np.fft.hfft: hfft, np.fft.ihfft: ihfft})
-FUNCTIONS.update({np.fft.fftshift: functools.partial(_shift, 1), np.fft.ifftshift: functools.partial(_shift, -1)})
+implement({np.fft.hfft: hfft, np.fft.ihfft: ihfft})
+implement({np.fft.fftshift: functools.partial(_shift, 1), np.fft.ifftshift: functools.partial(_shift, -1)})
 for _name, _pair in {"fft": (fft, fft), "ifft": (ifft, ifft), "rfft": (rfft, fft), "irfft": (irfft, ifft)}.items():
     FUNCTIONS[getattr(np.fft, _name)] = _pair[0]
     FUNCTIONS[getattr(np.fft, f"{_name}2")] = _on_axes(*_pair, (-2, -1))

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from .. import primitives as p
 from ..array import Array
 from ..operands import complex_of, given, is_complex, nodes_of, parts, partwise, traced, unshared
-from ..stand_in import FUNCTIONS, StandIn, implements
+from ..stand_in import StandIn, implement, implements
 
 
 def on_axis(axis: int, index: Any) -> tuple[Any, ...]:
@@ -181,7 +181,7 @@ def _resize(a: Any, new_shape: Any) -> Any:
     )
 
 
-FUNCTIONS.update(
+implement(
     {
         np.vstack: lambda tup, **settings: concatenate([np.atleast_2d(given(x)) for x in tup], 0, **settings),
         np.dstack: lambda tup: concatenate([np.atleast_3d(given(x)) for x in tup], 2),

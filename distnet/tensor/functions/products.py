@@ -11,7 +11,7 @@ from .. import primitives as p
 from ..array import Array
 from ..graph import FLOAT64, Node
 from ..operands import given, is_complex, nodes_of, traced
-from ..stand_in import FUNCTIONS, UFUNCS, implements
+from ..stand_in import UFUNCS, implement, implements
 
 
 def _stacked_product(left: Node, right: Node) -> Node:
@@ -109,7 +109,7 @@ UFUNCS.update(
     matvec=_matvec,
     vecmat=lambda vector, matrix: _matvec(given(matrix).mT, conjugated(given(vector))),
 )
-FUNCTIONS.update(
+implement(
     {
         np.outer: _outer,
         np.linalg.outer: lambda x1, x2: np.einsum("i,j->ij", x1, x2),

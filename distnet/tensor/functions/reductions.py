@@ -26,7 +26,7 @@ from ..operands import (
     traced,
     unshared,
 )
-from ..stand_in import FUNCTIONS, implements
+from ..stand_in import implement, implements
 from .ufuncs import root, truth
 
 
@@ -195,7 +195,7 @@ def _first_extreme(kind: str, skips_nan: bool, a: Any, axis: Any = None, *, keep
     return _reduced("min", as_array(candidates), axis, keepdims, True)
 
 
-FUNCTIONS.update(
+implement(
     {
         **dict.fromkeys((np.max, np.amax), functools.partial(_extreme, "max")),
         **dict.fromkeys((np.min, np.amin), functools.partial(_extreme, "min")),

@@ -10,7 +10,7 @@ from ..array import Array
 from ..errors import TraceError
 from ..graph import INT
 from ..operands import ONE, ZERO, as_array, floating, given, nodes_of, own, unshared
-from ..stand_in import FUNCTIONS, StandIn, implements, not_covered
+from ..stand_in import StandIn, implement, implements, not_covered
 from ..trace import running_trace
 from .views import gathered
 
@@ -123,7 +123,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     return counts / np.diff(edges) / counts.sum() if density else counts, edges
 
 
-FUNCTIONS.update(
+implement(
     {
         np.partition: _partitioning(sort),
         np.argpartition: _partitioning(argsort),

@@ -23,7 +23,7 @@ from ..operands import (
     parts,
     unshared,
 )
-from ..stand_in import FUNCTIONS, implements, not_covered
+from ..stand_in import implement, implements, not_covered
 from .products import conjugated
 from .reductions import axes_of, merged
 
@@ -149,4 +149,4 @@ for _plain, _skipping, _function in (
     (np.percentile, np.nanpercentile, _percentile),
     (np.median, np.nanmedian, _median),
 ):
-    FUNCTIONS.update({_plain: functools.partial(_function, False), _skipping: functools.partial(_function, True)})
+    implement({_plain: functools.partial(_function, False), _skipping: functools.partial(_function, True)})

@@ -11,7 +11,7 @@ from .. import primitives as p
 from ..array import Array
 from ..errors import refusal
 from ..operands import ZERO, given, own, partwise, traced
-from ..stand_in import FUNCTIONS, StandIn, implements, writable
+from ..stand_in import StandIn, implement, implements, writable
 from .indexing import DEPENDS_ON_DATA
 from .joining import on_axis
 from .views import hollow, read_only_view, viewed
@@ -198,4 +198,4 @@ _TABLE: dict[Any, Callable[..., Any]] = {
     "ndarray.compress": lambda a, condition, axis=None: compress(condition, a, axis),
     "ndarray.fill": lambda a, value: a.__setitem__(..., value),
 }
-FUNCTIONS.update(_TABLE)
+implement(_TABLE)

@@ -14,7 +14,7 @@ from ..array import Array, View
 from ..errors import refusal
 from ..graph import Node
 from ..operands import given, partwise, traced, unshared
-from ..stand_in import FUNCTIONS, implements
+from ..stand_in import implement, implements
 
 
 def viewed(a: Array, read: Callable[[Node], Node], write: Callable[[Node, Node], Node], layout: Any) -> Array:
@@ -180,4 +180,4 @@ _TABLE: dict[Any, Callable[..., Any]] = {
     np.shape: operator.attrgetter("shape"),
     np.ndim: operator.attrgetter("ndim"),
 }
-FUNCTIONS.update(_TABLE)
+implement(_TABLE)

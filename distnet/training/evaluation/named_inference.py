@@ -83,7 +83,7 @@ def sums_over_sets(
             setting.place(runner, turn * BATCH_ROWS, 0, len(arrays))
             outputs = run_whole(runner, values.applied(key, traced), arrays)
             for dataset, rows, each in (
-                () if np.isfinite(outputs).all() else zip(data.sets, numbers, arrays, strict=True)
+                () if np.isfinite(np.array(outputs)).all() else zip(data.sets, numbers, arrays, strict=True)
             ):
                 if blame := blame_values(cost, dataset, Part(len(rows), 0, rows, each)):
                     raise ValueError(blame)
