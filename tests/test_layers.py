@@ -204,7 +204,8 @@ def test_bfloat16_training_is_close_to_float32(case):
     ]
     has_kinks = any(isinstance(layer, dn.ReLU | dn.LeakyReLU | dn.MaxPool1D | dn.MaxPool2D) for _, layer in walk(model))
     assert np.linalg.norm(moves[0] - moves[1]) < (0.3 if has_kinks else 0.02) * np.linalg.norm(moves[1])
-    assert np.array_equal(*moves) != processor.HAS_BFLOAT16
+    has_products = any(array.size > 1 for array in start.values())
+    assert np.array_equal(*moves) != (processor.HAS_BFLOAT16 and has_products)
 
 
 @table(LARGE | KINKED)

@@ -239,12 +239,12 @@ class SaveBest(_LastingMonitor):
         super().on_start(state)
         if self._key in state.memory or not os.path.isfile(self.path) or not state._scorer:
             return
-        if (rival := self._rival(state)) is not None:
-            value = float(state._scorer((rival, self.monitor)).get(self.monitor, math.nan))
+        if (earlier := self._earlier_best(state)) is not None:
+            value = float(state._scorer((earlier, self.monitor)).get(self.monitor, math.nan))
             if math.isfinite(value):
                 state.memory[self._key] = {"best": value, "epoch": None, "since": 0}
 
-    def _rival(self, state: State) -> Any:
+    def _earlier_best(self, state: State) -> Any:
         """The file's arrays if they fit this model, or else its model if that can be built."""
         try:
             tensors, own = model_tensors(container.read(self.path)[1]), arrays_of(state.model)

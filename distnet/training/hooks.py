@@ -20,7 +20,7 @@ from .changes.reach import CONTENT, Place, Reach
 from .changes.record import Record, held_roots, run_roots
 from .changes.sharing import Parcel
 from .changes.watch import Watch, out_of_reach, read_only
-from .evaluation.rivals import score_rival
+from .evaluation.earlier_model import score_earlier
 from .plan import Plan
 from .replica.replica import Replica
 from .state import State, new_figures, to_json
@@ -157,7 +157,7 @@ class Hooks:
         """Whether any asked to stop."""
         state, optimizer, stops = self._state, self._plan.optimizer, False
         self._state_watch: Watch | None = None
-        optimizer._before_state_is_read, state._scorer = self._fetch_state, lambda rival: self._ask("_score", rival)
+        optimizer._before_state_is_read, state._scorer = self._fetch_state, lambda earlier: self._ask("_score", earlier)
         self._figures, figures_before = dict[str, Any](), dict(state.metrics)
         try:
             if vars(optimizer).get("state") in self._held:
@@ -218,9 +218,9 @@ class Hooks:
     def _gather_state(self) -> None:
         self._replica.shares.give_back()
 
-    def _score(self, rival: Any) -> dict[str, Any]:
-        with suppress(ValueError):  # raised on every rank: the rival does not suit this data
-            return score_rival(self._plan, self._communicator, *rival)
+    def _score(self, earlier: Any) -> dict[str, Any]:
+        with suppress(ValueError):  # raised on every rank: the earlier model does not suit this data
+            return score_earlier(self._plan, self._communicator, *earlier)
         return {}
 
 

@@ -34,7 +34,7 @@ class State:
     _has_users_hooks: bool = field(default=False, repr=False)  # which may add figures
     _scorer: Callable[[Any], Any] | None = field(
         default=None, repr=False
-    )  # while a hook runs: `score_rival` on every rank
+    )  # while a hook runs: `score_earlier` on every rank
 
     @property
     def trainable(self) -> Parametrized:

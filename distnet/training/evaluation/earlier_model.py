@@ -12,8 +12,8 @@ from ..plan import Plan
 from .scoring import score
 
 
-def score_rival(plan: Plan, communicator: Communicator, rival: ParametricFunction | Tensors, figure: str) -> Any:
-    """On every rank. `rival` is a model of its own, or other arrays for the one in training."""
+def score_earlier(plan: Plan, communicator: Communicator, earlier: ParametricFunction | Tensors, figure: str) -> Any:
+    """On every rank. `earlier` is a model of its own, or other arrays for the one in training."""
 
     def figures(cost: Cost) -> dict[str, Any]:
         if not figure.startswith("val_"):
@@ -21,13 +21,13 @@ def score_rival(plan: Plan, communicator: Communicator, rival: ParametricFunctio
         scores = score(cost, plan.validation, plan.metrics, communicator) if plan.validation else {}
         return {f"val_{name}": value for name, value in scores.items()}
 
-    if isinstance(rival, ParametricFunction):
+    if isinstance(earlier, ParametricFunction):
         cost = copy.copy(plan.cost)
-        cost.estimator, cost.regularizers = rival, {}
+        cost.estimator, cost.regularizers = earlier, {}
         return figures(cost)
     model = plan.cost.parametrized
     own = {name: array.copy() for name, array in arrays_of(model).items()}
-    set_arrays(model, rival)
+    set_arrays(model, earlier)
     try:
         return figures(plan.cost)
     finally:
