@@ -45,6 +45,17 @@ def _suits(contender: str, name: str) -> bool:
     return not (convolves and contender.startswith("JAX-"))
 
 
+def _is_far_behind(contender: str, name: str, runs: dict[str, list[dict[str, float]]]) -> bool:
+    """Such a peer is timed only once."""
+    if contender not in PEERS or not runs[contender]:
+        return False
+    return runs[contender][0][name] < 0.6 * max(runs[peer][0].get(name, 0) for peer in runs if peer in PEERS)
+
+
+def _median(results: list[dict[str, float]], name: str) -> float:
+    return median([each[name] for each in results if name in each] or [math.nan])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", choices=GROUPS | WORKLOADS, default=["standard"])
@@ -52,7 +63,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=PEERS | OWN, default=usual)
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", default="1", help="of each timing")
+    parser.add_argument("--seconds", default="1.5", help="of each timing")
     parser.add_argument("--warm-up", default="1", help="epochs before the timing")
     arguments = parser.parse_args()
     names = [name for given in arguments.workloads for name in GROUPS.get(given, [given])]
@@ -62,11 +73,9 @@ def main() -> None:
     for _ in range(arguments.repeats):
         for contender, results in runs.items():
             library, ranks, further, prefix = (PEERS | OWN)[contender]
-            suited = [name for name in names if _suits(contender, name)]
+            suited = [name for name in names if _suits(contender, name) and not _is_far_behind(contender, name, runs)]
             results.append(run(library, [*suited, *common, *further], ranks, prefix) if suited else {})
-    speeds = {
-        key: [median(each.get(name, math.nan) for each in found) for name in names] for key, found in runs.items()
-    }
+    speeds = {key: [_median(found, name) for name in names] for key, found in runs.items()}
     print_table([["samples a second", *names, "geometric mean"], *_rows(speeds, names)])
 
 
