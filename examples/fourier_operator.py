@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import distnet as dn
 
-BATCH_SIZE, RATE = 4, 4e-3
+BATCH_SIZE, RATE = 4, 3e-3
 
 
 def solved_problems(count, grid, seed):
@@ -53,7 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=1000, help="to train on; a tenth as many test")
     parser.add_argument("--grid", type=int, default=85)
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--width", type=int, default=32)
     parser.add_argument("--modes", type=int, default=12)
     parser.add_argument("--layers", type=int, default=4)
@@ -74,7 +74,7 @@ def main():
     baseline = relative_error(lambda x: training[1].mean(0), *test).mean()
 
     if dn.world().rank == 0:
-        print(f"trained in {seconds:.0f} s of this rank's CPU time")
+        print(f"trained in {seconds:.1f} s of this rank's CPU time")
         print(f"relative L2 error {error:.4f} on new fields; the mean solution has {baseline:.4f}")
         print(f"on {2 * grid} x {2 * grid} cells, the same weights have {finer_error:.4f}")
         figure = Figure(figsize=(14, 6), layout="constrained")
