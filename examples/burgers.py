@@ -37,8 +37,9 @@ class Residual(dn.ParametricFunction):
 
 
 def misfit(residual, data):
+    """The boundary weighs more, since an error at the start runs into the shock and moves it."""
     points, values = data["boundary"]
-    return {"equation": residual(data["inside"]) ** 2, "boundary": (residual.u(points)[:, 0] - values) ** 2}
+    return {"equation": residual(data["inside"]) ** 2, "boundary": 20 * (residual.u(points)[:, 0] - values) ** 2}
 
 
 def main():
