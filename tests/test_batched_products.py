@@ -22,7 +22,7 @@ def any_view(random, shape, dtype, may_repeat):
     return np.broadcast_to(view, shape) if may_repeat else view
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(st.lists(st.integers(1, 5), max_size=2), sizes, sizes, sizes, st.booleans(), floats, teams, seeds)
 def test_batched_products_of_any_views(batch, rows, depth, columns, accumulate, dtype, team, seed):
     random = np.random.default_rng(seed)

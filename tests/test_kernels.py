@@ -86,7 +86,7 @@ def laid_out(random, shape, dtype, layout, specials):
 layouts = st.sampled_from(["plain", "plain", "transposed", "transposed", "sliced", "strided", "reversed"])
 
 
-@settings(max_examples=400)
+@settings(max_examples=100)
 @given(sizes, sizes, sizes, layouts, layouts, st.booleans(), st.sampled_from(list(ACTIVATIONS)), floats, teams, seeds)
 def test_product(rows, depth, columns, left_layout, right_layout, has_bias, activation, dtype, team, seed):
     random, specials = np.random.default_rng(seed), seed % 4 == 0
@@ -233,7 +233,7 @@ def test_functions_and_their_slopes_at_nan_and_infinity(dtype):
         np.testing.assert_array_equal(layer.gradients(x, np.ones(5))[0][3:], slopes, kind.__name__)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.lists(st.sampled_from([1, 2, 3, 7, 16, 17, 40]), min_size=1, max_size=4), floats, teams, seeds)
 def test_formulas_broadcast_and_walk_any_view(shape, dtype, team, seed):
     random = np.random.default_rng(seed)

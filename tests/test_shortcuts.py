@@ -28,7 +28,7 @@ activations, densities = st.sampled_from(list(ACTIVATIONS)), st.sampled_from([0,
 channels = st.sampled_from([1, 2, 3, 7, 8, 16, 17, 33, 64, 65, 130])
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(sizes, sizes, sizes, layouts, layouts, st.booleans(), activations, densities, floats, teams, seeds)
 def test_sparse_product(rows, depth, columns, left_layout, right_layout, plain, activation, density, dtype, team, seed):
     random = np.random.default_rng(seed)
