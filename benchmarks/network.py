@@ -15,7 +15,7 @@ from distnet.distributed.strategies.two_level import TwoLevel
 
 from .contenders.with_distnet import prepare
 from .ranks import hosts, on_ranks
-from .running import print_table, run
+from .running import Contender, print_table, race
 from .workloads import STANDARD, WORKLOADS, Workload
 
 ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
@@ -25,11 +25,8 @@ EVEN_LAYERS = Workload((512,), (512,) * 8 + (10,), 4096, 5 * 4096, "tanh")
 
 def ddp(repeats: int) -> None:
     names = list(ACROSS_HOSTS)
-    arguments = [*names, "--seconds", "1"]
-    turns = [
-        [run(library, arguments, 2, hosts(2, "10gbit")) for library in ("distnet", "torch")] for _ in range(repeats)
-    ]
-    own, peer = np.median([[[result[name] for name in names] for result in turn] for turn in turns], 0)
+    contenders = {library: Contender(library, 2, (), hosts(2, "10gbit")) for library in ("distnet", "torch")}
+    own, peer = np.array([list(speeds.values()) for speeds in race(contenders, names, 1, repeats)]).T
     lines = {"distnet": (own, "{:,.0f}"), "DDP": (peer, "{:,.0f}"), "ratio": (own / peer, "{:.1f}x")}
     rows = ([title, *map(form.format, (*values, geometric_mean(values)))] for title, (values, form) in lines.items())
     print_table([["10 Gbit/s, samples a second", *names, "geometric mean"], *rows])

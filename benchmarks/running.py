@@ -1,36 +1,100 @@
-"""Start a contender with the settings that suit it best, and print tables of the results."""
+"""Time contenders in turns, each with the settings that suit it best, and print tables of the results."""
 
-import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from .workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
 # glibc otherwise returns large tensors to the system at every step, which costs the peers up to 75%.
 PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+SETTLE_SECONDS = 0.02  # for the last contender's threads to stop spinning
 _SLOWS_BLAS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+_FAR_BEHIND, _SECONDS_TO_START = 0.5, 120
+
+type Timer = Callable[[str, int], float]  # (a workload, epochs) -> seconds
 
 
-def run(library: str, arguments: Sequence[str], ranks: int = 1, prefix: Sequence[str] = ()) -> dict[str, float]:
-    """Samples a second for each workload. `library` is "distnet", "torch" or "jax"."""
+class Contender(NamedTuple):
+    library: str  # "distnet", "torch" or "jax"
+    ranks: int = 1
+    arguments: Sequence[str] = ()
+    prefix: Sequence[str] = ()
+
+
+@contextmanager
+def _started(contender: Contender, precision: str) -> Iterator[Timer]:
+    library, ranks, arguments, prefix = contender
     environment = {name: value for name, value in os.environ.items() if name not in _SLOWS_BLAS}
+    environment |= {} if library == "distnet" else PEER_ENVIRONMENT
     launcher = [str(Path(sys.executable).with_name("mpiexec")), "-n", str(ranks)] if ranks > 1 else []
-    with tempfile.TemporaryDirectory() as folder:
-        store = ["--store", f"{folder}/store"] if library == "torch" else []
-        done = subprocess.run(
-            [*prefix, *launcher, sys.executable, "-m", f"benchmarks.contenders.with_{library}", *arguments, *store],
-            cwd=ROOT,
-            env=environment if library == "distnet" else environment | PEER_ENVIRONMENT,
-            capture_output=True,
-            text=True,
-            timeout=1800,
-        )
-    if done.returncode:
-        sys.exit(f"{library} failed:\n{done.stdout}{done.stderr}")
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        address, log = str(folder / "requests"), stack.enter_context((folder / "log").open("w"))
+        server = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+        server.settimeout(_SECONDS_TO_START)
+        program = [sys.executable, "-m", f"benchmarks.contenders.with_{library}", address, "--precision", precision]
+        command = [*prefix, *launcher, *program, *arguments]
+        stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log))
+
+        def seconds(name: str, epochs: int) -> float:
+            time.sleep(SETTLE_SECONDS)
+            for line in lines:
+                print(name, epochs, file=line, flush=True)
+            return max(float(line.readline()) for line in lines)
+
+        try:
+            connections = [stack.enter_context(server.accept()[0]) for _ in range(ranks)]
+            lines = [stack.enter_context(connection.makefile("rw")) for connection in connections]
+            yield seconds
+        except OSError, ValueError:
+            print(f"{contender} wrote:\n{(folder / 'log').read_text()[-2000:]}", file=sys.stderr)
+            raise
+
+
+def _in_turns(timers: dict[str, Timer], peers: set[str], name: str, seconds: float, repeats: int) -> dict[str, float]:
+    for timer in timers.values():
+        timer(name, 1)
+    pace = {title: 1 / timer(name, 1) for title, timer in timers.items()}  # epochs a second
+    speeds = {title: list[float]() for title in timers}
+    for repeat in range(repeats):
+        fastest = max((max(speeds[title], default=0) for title in peers & timers.keys()), default=0)
+        for title, timer in timers.items():
+            if repeat < 2 or title not in peers or max(speeds[title]) > _FAR_BEHIND * fastest:
+                epochs = max(1, round(seconds * pace[title]))
+                pace[title] = epochs / timer(name, epochs)
+                speeds[title].append(WORKLOADS[name].rows * pace[title])
+    return {title: median(each) for title, each in speeds.items()}
+
+
+def race(
+    contenders: dict[str, Contender],
+    names: Sequence[str],
+    seconds: float,
+    repeats: int,
+    precision: str = "float32",
+    suits: Callable[[str, str], bool] = lambda _title, _name: True,
+) -> list[dict[str, float]]:
+    """For each workload, each contender's median of samples a second, after two epochs to warm up.
+
+    A peer that is far behind after two turns takes no more.
+    """
+    peers = {title for title, contender in contenders.items() if contender.library != "distnet"}
+    with ExitStack() as stack:
+        timers = {title: stack.enter_context(_started(each, precision)) for title, each in contenders.items()}
+        return [
+            _in_turns({title: timers[title] for title in timers if suits(title, name)}, peers, name, seconds, repeats)
+            for name in names
+        ]
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

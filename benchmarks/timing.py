@@ -6,10 +6,9 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from .running import PEER_ENVIRONMENT
+from .running import PEER_ENVIRONMENT, SETTLE_SECONDS
 
 _TURNS, _TURN_SECONDS = 3, 0.03
-_SETTLE_SECONDS = 0.02  # for the other library's threads to stop spinning
 
 
 def restart_with_peer_environment() -> None:
@@ -19,7 +18,7 @@ def restart_with_peer_environment() -> None:
 
 
 def _one_turn(call: Callable[[], object]) -> float:
-    time.sleep(_SETTLE_SECONDS)
+    time.sleep(SETTLE_SECONDS)
     times, end = [], time.perf_counter() + _TURN_SECONDS
     while (start := time.perf_counter()) < end:
         call()

@@ -3,22 +3,12 @@
 import argparse
 import math
 import os
-from collections.abc import Sequence
-from statistics import geometric_mean, median
-from typing import NamedTuple
+from statistics import geometric_mean
 
-from .running import print_table, run
+from .running import Contender, print_table, race
 from .workloads import GROUPS, WORKLOADS
 
 CORES = sorted(os.sched_getaffinity(0))
-
-
-class Contender(NamedTuple):
-    library: str
-    ranks: int = 1
-    arguments: Sequence[str] = ()
-    prefix: Sequence[str] = ()
-
 
 PEERS = {
     "DDP": Contender("torch", len(CORES)),
@@ -45,37 +35,19 @@ def _suits(contender: str, name: str) -> bool:
     return not (convolves and contender.startswith("JAX-"))
 
 
-def _is_far_behind(contender: str, name: str, runs: dict[str, list[dict[str, float]]]) -> bool:
-    """Such a peer is timed only once."""
-    if contender not in PEERS or not runs[contender]:
-        return False
-    return runs[contender][0][name] < 0.6 * max(runs[peer][0].get(name, 0) for peer in runs if peer in PEERS)
-
-
-def _median(results: list[dict[str, float]], name: str) -> float:
-    return median([each[name] for each in results if name in each] or [math.nan])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", choices=GROUPS | WORKLOADS, default=["standard"])
     usual = [*(name for name in PEERS if name != "torch.compile"), "ranks", "threads"]
     parser.add_argument("--contenders", nargs="+", choices=PEERS | OWN, default=usual)
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", default="1.5", help="of each timing")
-    parser.add_argument("--warm-up", default="1", help="epochs before the timing")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1, help="of each timing")
     arguments = parser.parse_args()
     names = [name for given in arguments.workloads for name in GROUPS.get(given, [given])]
-    common = ["--seconds", arguments.seconds, "--precision", arguments.precision, "--warm-up", arguments.warm_up]
-
-    runs: dict[str, list[dict[str, float]]] = {contender: [] for contender in arguments.contenders}
-    for _ in range(arguments.repeats):
-        for contender, results in runs.items():
-            library, ranks, further, prefix = (PEERS | OWN)[contender]
-            suited = [name for name in names if _suits(contender, name) and not _is_far_behind(contender, name, runs)]
-            results.append(run(library, [*suited, *common, *further], ranks, prefix) if suited else {})
-    speeds = {key: [_median(found, name) for name in names] for key, found in runs.items()}
+    contenders = {title: (PEERS | OWN)[title] for title in arguments.contenders}
+    found = race(contenders, names, arguments.seconds, arguments.repeats, arguments.precision, _suits)
+    speeds = {title: [each.get(title, math.nan) for each in found] for title in contenders}
     print_table([["samples a second", *names, "geometric mean"], *_rows(speeds, names)])
 
 

@@ -1,7 +1,8 @@
-"""Each contender is a program that trains the named workloads and prints samples a second, as JSON."""
+"""Each contender is a program whose ranks train a workload when they are asked to, and answer with the time."""
 
 import argparse
-import json
+import functools
+import socket
 import time
 from collections.abc import Callable
 
@@ -12,31 +13,17 @@ Train = Callable[[int], object]  # runs so many epochs
 
 def parser() -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=__doc__)
-    result.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    result.add_argument("--seconds", type=float, default=1.5)
+    result.add_argument("socket", help="on which the requests come")
     result.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
-    result.add_argument("--warm-up", type=int, default=1, help="epochs")
     return result
 
 
-def _seconds(train: Train, epochs: int) -> float:
-    start = time.perf_counter()
-    train(epochs)
-    return time.perf_counter() - start
-
-
-def report(
-    arguments: argparse.Namespace,
-    prepare: Callable[[Workload], Train],
-    rank: int = 0,
-    from_first_rank: Callable[[int], int] = int,
-) -> None:
-    speeds = {}
-    for name in arguments.workloads:
-        train = prepare(WORKLOADS[name])
-        train(arguments.warm_up)
-        first = _seconds(train, 1)
-        epochs = from_first_rank(round(arguments.seconds / first))
-        speeds[name] = WORKLOADS[name].rows * (epochs / _seconds(train, epochs) if epochs > 1 else 1 / first)
-    if rank == 0:
-        print(json.dumps(speeds), flush=True)
+def serve(arguments: argparse.Namespace, prepare: Callable[[Workload], Train]) -> None:
+    """Between requests every rank sleeps, and leaves the cores to the other contenders."""
+    prepared = functools.lru_cache(1)(lambda name: prepare(WORKLOADS[name]))
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(arguments.socket)
+        for name, epochs in map(str.split, connection.makefile()):
+            train, start = prepared(name), time.perf_counter()
+            train(int(epochs))
+            connection.sendall(f"{time.perf_counter() - start}\n".encode())

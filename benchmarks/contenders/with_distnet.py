@@ -6,7 +6,7 @@ from typing import Any
 import distnet as dn
 
 from ..workloads import Workload
-from . import Train, parser, report
+from . import Train, parser, serve
 from .distnet_models import InNumPy, build
 
 
@@ -20,6 +20,6 @@ if __name__ == "__main__":
     command = parser()
     command.add_argument("--settings", type=json.loads, default={}, help="further settings of fit, as JSON")
     command.add_argument("--in-numpy", action="store_true", help="write a dense network without built-in layers")
-    arguments, world = command.parse_args(), dn.world()
+    arguments = command.parse_args()
     settings = {"precision": arguments.precision} | arguments.settings
-    report(arguments, lambda workload: prepare(workload, arguments.in_numpy, **settings), world.rank, world.broadcast)
+    serve(arguments, lambda workload: prepare(workload, arguments.in_numpy, **settings))

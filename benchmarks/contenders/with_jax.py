@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.sharding import PartitionSpec
 
-from . import Train, parser, report
+from . import Train, parser, serve
 from .jax_models import build
 
 
@@ -59,4 +59,4 @@ if __name__ == "__main__":
     arguments = command.parse_args()
     if arguments.form == "sharded":
         jax.config.update("jax_num_cpu_devices", len(os.sched_getaffinity(0)))
-    report(arguments, lambda workload: prepare(workload, arguments.precision, arguments.form))
+    serve(arguments, lambda workload: prepare(workload, arguments.precision, arguments.form))

@@ -7,7 +7,7 @@ import torch.distributed as distributed
 from torch import nn
 
 from ..workloads import Workload
-from . import Train, parser, report
+from . import Train, parser, serve
 from .torch_models import Cost
 
 RANK, SIZE = int(os.environ.get("PMI_RANK", 0)), int(os.environ.get("PMI_SIZE", 1))
@@ -34,22 +34,14 @@ def prepare(workload: Workload, precision: str, compiles: bool) -> Train:
     return train
 
 
-def from_first_rank(number: int) -> int:
-    shared = torch.tensor(number)
-    if SIZE > 1:
-        distributed.broadcast(shared, 0)
-    return int(shared)
-
-
 if __name__ == "__main__":
     command = parser()
     command.add_argument("--compile", action="store_true")
-    command.add_argument("--store", help="for DDP, a new file that all ranks can reach")
     arguments = command.parse_args()
     if SIZE > 1:
         torch.set_num_threads(1)
-        distributed.init_process_group("gloo", f"file://{arguments.store}", rank=RANK, world_size=SIZE)
-    report(arguments, lambda workload: prepare(workload, arguments.precision, arguments.compile), RANK, from_first_rank)
+        distributed.init_process_group("gloo", f"file://{arguments.socket}.store", rank=RANK, world_size=SIZE)
+    serve(arguments, lambda workload: prepare(workload, arguments.precision, arguments.compile))
     if SIZE > 1:
         distributed.barrier()
         os._exit(0)  # gloo at times aborts while closing its connections between hosts
