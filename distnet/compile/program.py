@@ -7,16 +7,31 @@ import numpy as np
 
 from ..kernels.runtime.tape import Tape, empty
 from ..kernels.runtime.workspace import Workspace, aligned_zeros
-from ..tensor.graph import Node, ordered
+from ..tensor import loops
+from ..tensor.graph import Node, ordered, rewritten
 from . import place
+from .blocks import in_blocks
+from .contractions import with_contractions
 from .lowering import Hooks, Machine
 from .methods import with_methods
+from .recompute import recomputed
 from .simplify import converted_on_loading, simplified
 
 
 def optimized(outputs: Sequence[Node], bfloat16: bool = False) -> list[Node]:
     """The passes over the global batch, which give the same graph on any number of ranks."""
     return with_methods(converted_on_loading(simplified(outputs), lambda label: label[0] == place.DATA), bfloat16)
+
+
+def localized(outputs: Sequence[Node]) -> list[Node]:
+    """The passes over one rank's share."""
+
+    def in_scans(node: Node, inputs: tuple[Node, ...]) -> Node:
+        return loops.with_body(node, inputs, localized) if node.op == "scan" else node.with_inputs(inputs)
+
+    if any(node.op == "scan" for node in ordered(outputs)):
+        outputs = rewritten(outputs, in_scans)
+    return recomputed(with_contractions(outputs))
 
 
 def leaves(outputs: Sequence[Node]) -> Iterator[Node]:
@@ -48,7 +63,7 @@ class Program:
         self.tapes: list[Tape] = []
         self._constants: Mapping[Any, Any] | None = None
         machine = Machine(self.inputs, hooks or Hooks())
-        progress = machine.lower(graph, destinations or (None,) * len(graph))
+        progress = machine.lower(in_blocks(localized(graph)), destinations or (None,) * len(graph))
         is_cut = True
         while is_cut:
             self.tapes.append(Tape(workspace))

@@ -50,6 +50,7 @@ WAYS: dict[str, Callable[[Node], list[Way]]] = {
     "checked": _broadcasting,
     "reduce": _reduce,
     "matmul": _matmul,
+    "contract": lambda node: [(None, (axis, axis)) for axis in range(node.inputs[0].ndim - 1)],
     "transpose": lambda node: [(axis, (source,)) for axis, source in enumerate(node.setting)],
     "select": _where_whole,
     "replace": _where_whole,

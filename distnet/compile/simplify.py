@@ -114,7 +114,7 @@ def _transpose_once(node: Node) -> Node | None:
 def _transpose_operands(node: Node) -> Node | None:
     """The gradient of `a @ b.mT` by `b` is then computed as it is needed, and not turned afterwards."""
     (x,), last = node.inputs, node.ndim - 1
-    if x.op != "matmul" or x.inputs[1].ndim == 2 or x.inputs[0].op != "transpose" or node.setting[-1] != last - 1:
+    if x.op != "matmul" or x.inputs[1].ndim < x.ndim or x.inputs[0].op != "transpose" or node.setting[-1] != last - 1:
         return None
     turned = p.matmul(*map(p.swap_last_axes, reversed(x.inputs)))
     return p.transpose(turned, [{last: last - 1, last - 1: last}.get(axis, axis) for axis in node.setting])

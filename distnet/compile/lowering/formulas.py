@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...kernels.fused import Formula, Term, run_formula
+from ...kernels.runtime.tape import empty
 from ...tensor.graph import Node
 from ..fuse import FusedLoop, reduces_last_axis
 
@@ -20,6 +21,10 @@ def copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     terms = Term("input", source.dtype.name, value=0), Term("identity", source.dtype.name, (0,))
     run_formula(Formula(terms, ((1, None),)), target.shape, [source], [target])
     return target
+
+
+def copied(x: np.ndarray) -> np.ndarray:
+    return copy(empty(x.shape, x.dtype), x)
 
 
 def launch_loop(loop: FusedLoop, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:

@@ -10,13 +10,13 @@ from ...tensor.evaluator import value_of
 from ...tensor.graph import Node
 from ...tensor.opaque import RowsHere
 from .. import place
-from .formulas import copy
+from .formulas import copied, copy
 from .machine import Machine, lowers
 
 
 def _stationary(machine: Machine, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
     """In a scan only kernels follow the arrays that move with each turn, so Python gets copies."""
-    return arrays if machine.arguments is None else [copy(empty(x.shape, x.dtype), x) for x in arrays]
+    return arrays if machine.arguments is None else [copied(x) for x in arrays]
 
 
 @lowers("map", "routine")

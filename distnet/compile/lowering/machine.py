@@ -10,10 +10,8 @@ import numpy as np
 
 from ...kernels.runtime.tape import empty
 from ...tensor.graph import Node
-from ..contractions import with_contractions
 from ..fuse import FusedLoop, Step, scheduled
-from ..recompute import recomputed
-from .formulas import copy, launch_loop
+from .formulas import copied, copy, launch_loop
 
 # (the machine, a node, *its inputs' arrays) -> its array, or a list of them for several results
 LOWERINGS: dict[str, Callable[..., Any]] = {}
@@ -47,20 +45,28 @@ def parts_of(whole: Node) -> list[tuple[slice, ...]]:
 
 
 def contiguous(array: np.ndarray) -> np.ndarray:
-    return array if array.flags.c_contiguous else copy(empty(array.shape, array.dtype), array)
+    return array if array.flags.c_contiguous else copied(array)
 
 
 class Machine:
-    """Lowers one graph. `inputs` has the program's by label, and `arguments` a loop body's."""
+    """Lowers one graph. `inputs` has the program's by label, and `arguments` a loop body's.
 
-    def __init__(self, inputs: Mapping[Any, Any], hooks: Hooks, arguments: Sequence[np.ndarray] | None = None) -> None:
-        self.inputs, self.hooks, self.arguments = inputs, hooks, arguments
+    `packed` has, by their place, the arguments that the loop has copied into panels.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[Any, Any],
+        hooks: Hooks,
+        arguments: Sequence[np.ndarray] | None = None,
+        packed: Mapping[int, Any] | None = None,
+    ) -> None:
+        self.inputs, self.hooks, self.arguments, self.packed = inputs, hooks, arguments, packed or {}
         self._arrays: dict[Node, Any] = {}
         self._uses: Counter[Node] = Counter()
         self._destinations: dict[Node, np.ndarray] = {}
         self._orders: dict[Node, tuple[int, ...]] = {}  # of the axes in memory
         self._wholes: dict[Node, tuple[Node, Any]] = {}
-        self.packed: dict[int, Any] = {}  # by their place, the arguments that a loop has copied into panels
         self._owners: dict[Node, Node] = {}  # of the scratch memory that a value lies in
         self._sharers: Counter[Node] = Counter()  # for each owner, the values in its memory that are still needed
         self.wanted_results: dict[Node, dict[int, Node]] = defaultdict(dict)  # of a node with several, by place
@@ -139,9 +145,12 @@ class Machine:
                     break
                 node = node.inputs[0]
 
+    def run(self, outputs: Sequence[Node], destinations: Sequence[np.ndarray | None]) -> None:
+        for _ in self.lower(outputs, destinations):
+            pass
+
     def lower(self, outputs: Sequence[Node], destinations: Sequence[np.ndarray | None]) -> Iterator[int]:
         """Launch all steps, and yield each output's place once it is in `results` and in any destination."""
-        outputs = recomputed(with_contractions(outputs))
         steps, places = scheduled(outputs), dict[Node, list[int]]()
         for place, node in enumerate(outputs):
             places.setdefault(node, []).append(place)

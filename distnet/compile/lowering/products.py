@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...kernels import activations, precision
-from ...kernels.product import batched_product, product
+from ...kernels.product import Packed, batched_product, packed, product
 from ...kernels.sparse import sparse_product
-from ...tensor.graph import Node
+from ...tensor.graph import Node, Subgraph, ordered
 from ..methods import BFLOAT16, DENSE, SPARSE_LEFT, SPARSE_RIGHT, Method
 from .machine import Machine, contiguous, lowers
 
@@ -44,6 +44,13 @@ def multiply(method: Method, left: np.ndarray, right: np.ndarray, out: np.ndarra
         sparse_product(right.T, left.T, out.T)
     else:
         product(in_precision(method, left, -1), in_precision(method, right, 0), out, **finish)
+
+
+def packed_factors(body: Subgraph, invariants: dict[int, np.ndarray]) -> dict[int, Packed]:
+    """Those of a body's unchanging arguments that it multiplies by, copied into panels once for all turns."""
+    products = (x for x in ordered(body.results) if x.op == "matmul" and x.setting.name == DENSE)
+    factors = {x.inputs[1].setting for x in products if x.inputs[1].op == "argument" and x.inputs[1].ndim == 2}
+    return {at: packed(x) for at, x in invariants.items() if at in factors and x.size}
 
 
 @lowers("matmul")

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from ...compile.lowering import Hooks, Machine
 from ...compile.lowering.machine import lowers
-from ...compile.program import leaves, optimized
+from ...compile.program import leaves, localized, optimized
 from ...kernels.runtime.cache import Code
 from ...kernels.runtime.launch import ADDRESS, HEADER_WORDS
 from ...kernels.runtime.processor import LINE_BYTES
@@ -99,8 +99,7 @@ class Recorder(Workspace):
                 values = np.frombuffer(self._stored[leaf.setting[1]], leaf.dtype).reshape(leaf.shape)
                 inputs[leaf.setting] = self._placed(values, Address(leaf.setting[:2]))
         with directed(self, self, run=False):
-            for _ in Machine(inputs, Hooks()).lower(graph, given[count:]):
-                pass
+            Machine(inputs, Hooks()).run(localized(graph), given[count:])
 
     def _placed(self, array: np.ndarray, address: Address) -> np.ndarray:
         if array.size:

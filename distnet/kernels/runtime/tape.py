@@ -16,7 +16,9 @@ from numpy.typing import DTypeLike
 from . import threads
 from .cache import Code
 from .launch import NEXT, Kernel, linked, on_this_thread
+from .processor import LINE_BYTES
 from .repetition import OWN_ADDRESS, Repetition, advance
+from .spreading import Scratch, spread
 from .workspace import Workspace, aligned_empty
 
 # Vector operations that repay handing out a part, also where its data must move between two caches.
@@ -60,6 +62,7 @@ class Tape:
         self._entries: list[_Entry] = []
         self._own_addresses: list[int] = []
         self._repetitions: list[Repetition] = []
+        self._scratch: Scratch | None = None
 
     @contextmanager
     def recording(self, run: bool = True) -> Iterator[None]:
@@ -86,6 +89,8 @@ class Tape:
     def _write(self, words: list[int | Code], arrays: dict[int, np.ndarray], is_parallel: bool) -> _Span:
         start = len(self._words)
         self._words += words
+        if scratch := self._scratch:
+            arrays = {place: array for place, array in arrays.items() if not scratch.note(start + place, array)}
         self._kept += [array for array in arrays.values() if not self._workspace.holds(array)]
         for repetition in self._repetitions:
             for place, array in arrays.items():
@@ -114,6 +119,35 @@ class Tape:
         native = body[0] if len(body) == 1 and isinstance(body[0], _Span) else None
         end = self._write_advance(repetition, native)
         self._add(_HostLoop(repetition, body, end) if native is None else native._replace(stop=end.stop))
+
+    @contextmanager
+    def spreading(self, repetition: Repetition) -> Iterator[None]:
+        """The record that runs the body stands before it, and is filled in after it."""
+
+        def record(length: int, moves: np.ndarray, scratch: np.ndarray, room: np.ndarray) -> Any:
+            tables = (moves, len(moves)), (scratch, len(scratch)), (room, room.shape[1])
+            return spread.record((8 * here, (start - here, length), repetition.count, *tables), len(room))
+
+        here = start = len(self._words)
+        self._words += record(0, *[np.zeros((0, 0), np.int64)] * 3)[0]
+        start, outer, self._entries, self._scratch = len(self._words), self._entries, [], (scratch := Scratch())
+        self._repetitions.append(repetition)
+        try:
+            with directed(self, scratch, run=False):
+                yield
+        finally:
+            self._repetitions.pop()
+            self._entries, self._scratch = outer, None
+        length, threads_used = len(self._words) - start, min(threads.thread_count(), repetition.count)
+        first = -(-8 * length // LINE_BYTES) * LINE_BYTES  # of the scratch memory, which follows the records
+        room = self._workspace.empty((threads_used, (first + scratch.size) // 8), np.int64)
+        moves = np.array([(place - start, stride) for place, stride in repetition.moves], np.int64)
+        places = np.array([(place - start, first + offset) for place, offset in scratch.places], np.int64)
+        self._words[here:start] = record(length, moves, places, room)[0]
+        self._words[here + NEXT] = len(self._words) - here
+        self._own_addresses.append(here + OWN_ADDRESS)
+        self._kept += moves, places
+        self._add(_Span(here, len(self._words), threads_used > 1))
 
     def _erase_from(self, start: int) -> None:
         del self._words[start:]
@@ -196,6 +230,13 @@ def repeated(count: int, moving: Sequence[tuple[np.ndarray, int]] = ()) -> Itera
     with _current.tape.repeating(repetition := Repetition(count, moving)):
         yield repetition
     leases.clear()
+
+
+def spread_out(count: int, moving: Sequence[tuple[np.ndarray, int]]) -> AbstractContextManager[None]:
+    """Like `repeated`, for turns that may run side by side. The block may hold nothing but kernels."""
+    if not isinstance(_current.tape, Tape) or _current.run:
+        raise RuntimeError("spread_out() works only inside Tape.recording(run=False)")
+    return _current.tape.spreading(Repetition(count, moving))
 
 
 def host(function: Callable[[], object]) -> None:

@@ -1,0 +1,35 @@
+"""A region of `compile.blocks`, as one recording for each size of block."""
+
+import numpy as np
+
+from ...kernels.runtime.tape import empty, spread_out
+from ...tensor.graph import Node
+from .formulas import copied
+from .machine import Machine, contiguous, lowers
+from .products import packed_factors
+
+
+@lowers("blocks")
+def _blocks(machine: Machine, node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
+    bodies, runs = node.setting
+    results = [empty(x.shape, x.dtype) for _, x in sorted(machine.wanted_results[node].items())]
+    cut, remaining = len(runs) - len(results), list[np.ndarray]()
+
+    def apart(x: np.ndarray) -> np.ndarray:
+        """Whatever lies within a block moves with it, so nothing else may."""
+        return copied(x) if any(np.may_share_memory(x, other) for other in remaining) else x
+
+    for x, count in zip((*arrays[:cut], *results), runs, strict=True):
+        remaining.append(apart(contiguous(x)).reshape(count, -1))
+    whole = [apart(x) for x in arrays[cut:]]
+    panels = packed_factors(bodies[0][0], dict(enumerate(whole, cut)))
+    for body, count in bodies:
+        views, moving = [], []
+        for place, like in enumerate((*body.arguments[:cut], *body.results)):
+            length = like.size // runs[place]
+            views.append(remaining[place][:, :length].reshape(like.shape, copy=False))
+            moving.append((views[-1], length * like.dtype.itemsize))
+            remaining[place] = remaining[place][:, count * length :]
+        with spread_out(count, moving):
+            Machine(machine.inputs, machine.hooks, [*views[:cut], *whole], panels).run(body.results, views[cut:])
+    return results
