@@ -15,7 +15,7 @@ from .snapshot import Snapshot
 _BLOCK_BYTES, _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 1 << 21, 2, 1024
 
 
-@dataclass
+@dataclass(eq=False)
 class Compiled:
     """One graph after the passes over the global batch, and its programs for each share of the rows."""
 

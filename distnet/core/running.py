@@ -65,6 +65,7 @@ class Runner:
         self.place, self.workspace, self._bfloat16 = place.Place(), Workspace(), bfloat16
         self._compiled: dict[Any, Compiled] = {}
         self._traced: dict[Any, Traced] = {}
+        self._checked: set[Compiled] = set()
 
     def _new_trace(self, request: Request, known: dict[Any, Any] | None, notes_lines: bool) -> ModelTrace:
         trace = ModelTrace(
@@ -116,13 +117,15 @@ class Runner:
         trace = self._new_trace(request, self.inputs_of(request) if is_eager() and is_whole else None, False)
         outputs, placements, form = _built(trace, request)
         identity = signature(outputs), tuple(placements), trace.rows
-        if (compiled := self._compiled.pop(identity, None)) is None:
-            if trace.runs_users_code:
-                self._require_repeatable(request, trace, outputs)
+        compiled = self._compiled.pop(identity, None)
+        if trace.runs_users_code and compiled not in self._checked:
+            self._require_repeatable(request, trace, outputs)
+        if compiled is None:
             if len(self._compiled) >= _MOST_GRAPHS:
                 self.forget()
             compiled = Compiled(optimized(outputs, self._bfloat16), placements, trace.rows, trace.state)
         self._compiled[identity] = compiled
+        self._checked.add(compiled)
         snapshot = None
         if not (trace.runs_users_code or trace.copied_state):
             snapshot = Snapshot([*trace.functions, *request.holders])
@@ -132,8 +135,13 @@ class Runner:
             self._traced[key] = traced
         return traced
 
+    def look_anew(self) -> None:
+        """Keep the programs, but trace and check all code again."""
+        self._traced, self._checked = {}, set()
+
     def forget(self) -> None:
-        self._compiled, self._traced, self.workspace = {}, {}, Workspace()
+        self._compiled, self.workspace = {}, Workspace()
+        self.look_anew()
 
     def _require_repeatable(self, request: Request, first: ModelTrace, outputs: list[Node]) -> None:
         known = {label: x for label, x in first.inputs.items() if label not in first.constants}

@@ -238,12 +238,12 @@ class ModelTrace(Trace):
         shown = str(shape_of(x)).replace(f"({self.rows[0]},", "(batch,") if self.rows[0] == 1 else shape_of(x)
         return ShapeError(f"{self.where()} takes {wanted}, but got shape {shown}")
 
-    def samples(self, nodes: Sequence[Node]) -> list[np.ndarray]:
-        """Values that the nodes may take, for one row of each data set where they follow the rows."""
+    def samples(self, nodes: Sequence[Node], data: Sequence[Rows] = ()) -> list[np.ndarray]:
+        """Values that the nodes may take, for the first row of each data set: of those traced, or of `data`."""
         inputs: dict[Any, Any] = self.inputs | place.Place(len(self.rows)).inputs
         callees = {label: x[()] for label in self.constants if (x := inputs[label]).dtype == object}
         inputs |= {label: np.array(callee.as_sampled, np.object_) for label, callee in callees.items()}
-        for data_set, rows in enumerate(self._data):
+        for data_set, rows in enumerate(data or self._data):
             for number, array in enumerate(rows.arrays):
                 first = array[: rows.for_each_row] if len(array) else np.zeros((min(1, rows.count), *array.shape[1:]))
                 inputs[place.DATA, data_set, number] = first

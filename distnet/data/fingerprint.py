@@ -86,7 +86,11 @@ def _digests(source: Source, name: str) -> dict[str, Digest]:
     found = {"whole": _over(source, name, digest_rows)} if _is_read_whole(source) else {}
     if isinstance(source, WindowSource) and _is_read_whole(source.series):
         found["series"] = _over(source.series, name, digest_rows)
-    return found | ({"sample": digest(sampled_rows(source, name))} if len(source) else {})
+    if len(source):
+        sample = sampled_rows(source, name)
+        is_all = "whole" in found and len(sample) == len(source)
+        found["sample"] = found["whole"] if is_all else digest(sample)
+    return found
 
 
 def sampled_rows(source: Source, name: str) -> np.ndarray:

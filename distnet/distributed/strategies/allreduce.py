@@ -17,7 +17,7 @@ class Allreduce(Strategy):
     def __init__(self, communicator: Communicator, layout: Layout, options: Options) -> None:
         super().__init__(communicator, layout)
         self.weights, self.gradient = (aligned_zeros((layout.size,), layout.dtype) for _ in range(2))
-        self.status = np.zeros(STATUS_SIZE)
+        self.status, self.is_reusable = np.zeros(STATUS_SIZE), communicator.size == 1
         self._transfer = Transfer(communicator, self.gradient, options.compression is not None)
         self._check = self._squares_tape(self.owned, self.status[SQUARES:])
 

@@ -27,7 +27,7 @@ def _sections(layout: Layout) -> list[Span]:
 
 class SharedMemory(NodeStrategy):
     name = "shared memory"
-    keeps_weights_identical = True
+    keeps_weights_identical = is_reusable = True
 
     def __init__(self, communicator: Communicator, layout: Layout, options: Options, window: Window) -> None:
         super().__init__(communicator, layout, window)

@@ -42,6 +42,7 @@ class Strategy:
     gradient: np.ndarray
     status: np.ndarray
     keeps_weights_identical: ClassVar[bool] = False
+    is_reusable = False  # whether nothing of one run would reach the next
 
     def __init__(self, communicator: Communicator, layout: Layout) -> None:
         self.communicator, self.layout = communicator, layout

@@ -33,6 +33,7 @@ class Workspace:
     """
 
     def __init__(self) -> None:
+        self.size = 0  # in bytes, of all blocks
         self._free: dict[int, list[np.ndarray]] = {}  # by size
         self._leases: dict[int, weakref.ref[np.ndarray]] = {}
 
@@ -40,7 +41,7 @@ class Workspace:
         size, leases = max(1, math.prod(shape) * np.dtype(dtype).itemsize), self._leases
         fitting = (each for each, blocks in self._free.items() if blocks and size <= each <= 4 * size + mmap.PAGESIZE)
         blocks = self._free.setdefault(min(fitting, default=size), [])
-        block = blocks.pop() if blocks else aligned_zeros((size,), np.uint8)
+        block = blocks.pop() if blocks else self.new_block(size)
         # Behind a memoryview, so that NumPy makes the lease the base of every view.
         lease = np.frombuffer(block.data, np.uint8)
         key = id(lease)
@@ -51,6 +52,10 @@ class Workspace:
 
         leases[key] = weakref.ref(lease, give_back)
         return np.ndarray(shape, dtype, lease)
+
+    def new_block(self, size: int) -> np.ndarray:
+        self.size += size
+        return aligned_zeros((size,), np.uint8)
 
     def leases(self) -> list[np.ndarray | None]:
         """Whoever keeps this list keeps every block that is now in use from being handed out again."""

@@ -42,16 +42,18 @@ def require_rows(cost: Cost, data: DataSets) -> None:
 
 
 def outline(
-    cost: Cost, form: Any, batch: Sequence[Rows], checks_ids: bool = False, has_metrics: bool = False
+    cost: Cost, form: Any, batch: Sequence[Rows], id_rows: Sequence[Rows] = (), has_metrics: bool = False
 ) -> Outline:
-    """Trace the cost of a batch whose rows are like the first of these, which raises if they do not fit it."""
+    """Trace the cost of a batch whose rows are like the first of these, which raises if they do not fit it.
+
+    So does an id that the model lacks, in one of the `id_rows`.
+    """
 
     def build(trace: ModelTrace, data: Any) -> Any:
         found = (cost.measure_for_metrics if has_metrics else cost.measure_batch)(trace, form, data)
-        if checks_ids and not trace.runs_users_code:
-            trace.samples(
-                [x for x in ordered([found.loss]) if x.op == "checked" and x.setting[1].count("whole numbers")]
-            )
+        for row in () if trace.runs_users_code else id_rows:
+            checks = (x for x in ordered([found.loss]) if x.op == "checked" and "whole numbers" in x.setting[1])
+            trace.samples(list(checks), [row])
         return [], Outline(found.shapes, tuple(found.terms))
 
     with cost.runner() as runner:
@@ -70,14 +72,13 @@ def check_data(
     batch = [
         Rows(count, first or each.first_row) for count, first, each in zip(rows, first_rows, data.sets, strict=True)
     ]
-    found = outline(cost, data.form(rows), batch, has_metrics=has_metrics)
+    dataset, is_changed = data.sets[0], bool(first_rows[0])
+    are_inputs_known = not (data.names or is_changed) and dataset.local_rows and cost.needs_targets
+    found = outline(cost, data.form(rows), batch, _extreme_ids(cost, dataset) if are_inputs_known else (), has_metrics)
     if not data.names:
-        dataset, is_changed = data.sets[0], bool(first_rows[0])
         cost.check_targets(found.shapes, *dataset.unpack(batch[0].arrays)[1:])
         if dataset.local_rows:
             _check_targets(cost, dataset, None if is_changed else found.shapes)
-        if dataset.local_rows and not is_changed and cost.needs_targets:
-            _check_ids(cost, dataset)
     return found
 
 
@@ -129,15 +130,18 @@ def _completed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     return old | new | ({"columns": old["columns"]} if is_numbered and "columns" in old else {})
 
 
-def _check_ids(cost: Cost, dataset: Dataset) -> None:
-    """Run each column's extremes through a model that looks ids up, which raises if it has no such id."""
-    if any(getattr(function, "looks_up_ids", False) for _, function in walk(cost.estimator)):
-        for extreme in (np.min, np.max):
-            pairs = zip(dataset.in_memory()[: dataset.input_count], dataset.first_row, strict=False)
-            row = [
-                first if whole is None or not first.size else extreme(whole, 0, keepdims=True) for whole, first in pairs
-            ]
-            outline(cost, dataset.form, [Rows(1, [*row, *dataset.first_row[len(row) :]])], checks_ids=True)
+def _extreme_ids(cost: Cost, dataset: Dataset) -> list[Rows]:
+    """For a model that looks ids up, a row of each column's least value, and one of its greatest."""
+
+    def row(extreme: Any) -> Rows:
+        pairs = zip(dataset.in_memory()[: dataset.input_count], dataset.first_row, strict=False)
+        inputs = [
+            first if whole is None or not first.size else extreme(whole, 0, keepdims=True) for whole, first in pairs
+        ]
+        return Rows(1, [*inputs, *dataset.first_row[len(inputs) :]])
+
+    looks_up_ids = any(getattr(function, "looks_up_ids", False) for _, function in walk(cost.estimator))
+    return [row(np.min), row(np.max)] if looks_up_ids else []
 
 
 def each_shape(shapes: Any) -> tuple[Shape, ...]:

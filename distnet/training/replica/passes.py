@@ -23,6 +23,7 @@ from ...distributed.strategies.strategy import LOSS, WEIGHT
 from ...kernels.lookup import take_rows
 from ...kernels.randomness import derive_key
 from ...kernels.runtime.tape import Tape
+from ...kernels.runtime.workspace import Workspace
 from ...tensor import primitives as p
 from ...tensor.graph import FLOAT64, Node
 from ..changes.adoption import adopt_first_ranks_values
@@ -33,6 +34,28 @@ from .non_finite import first_maker
 
 _MOST_PASSES = 32
 _TRAINING = Mode(training=True, updates_buffers=True)
+
+
+class Gathering:
+    """Fills a program's inputs. Rows of a table in memory are picked out by a kernel."""
+
+    def __init__(self, program: Program, parts: Sequence[Part]) -> None:
+        self._program, self._tape = program, Tape(Workspace())
+        self._numbers = [np.zeros(len(part.numbers), np.int64) for part in parts]
+        self.reads_tables = any(part.is_table for part in parts)
+        with self._tape.recording(run=False):
+            for data_set, part in enumerate(parts):
+                for number, table in enumerate(part.arrays if part.is_table else ()):
+                    if (target := program.inputs.get((place.DATA, data_set, number))) is not None:
+                        take_rows(table, self._numbers[data_set], target)
+
+    def load(self, parts: Sequence[Part]) -> None:
+        for data_set, part in enumerate(parts):
+            if part.is_table:
+                self._numbers[data_set][:] = part.numbers
+            elif len(part.numbers):
+                self._program.load(part.arrays, data_set)
+        self._tape.replay()
 
 
 class Pass:
@@ -75,29 +98,12 @@ class Pass:
             self.factors.record(runner.workspace)
         else:
             self.factors = None
-        self._numbers, self._gather = [np.zeros(rows, np.int64) for rows in own], Tape(runner.workspace)
-        self._tables = [part.arrays if part.is_table else () for part in parts]
-        self.gathers = any(self._tables)
-        with self._gather.recording(run=False):
-            for data_set, tables in enumerate(self._tables):
-                for number, table in enumerate(tables):
-                    if (target := self.program.inputs.get((place.DATA, data_set, number))) is not None:
-                        take_rows(table, self._numbers[data_set], target)
 
     @cached_property
     def reads(self) -> list[np.ndarray] | None:
         """All that decides its result, unless it calls Python."""
         labels = (leaf.setting for leaf in leaves(self._graph) if leaf.setting[0] != place.PARTIAL)
         return None if self._calls_python else [self.program.inputs[label] for label in labels]
-
-    def load(self, parts: Sequence[Part]) -> None:
-        for data_set, part in enumerate(parts):
-            if part.is_table:
-                self._numbers[data_set][:] = part.numbers
-            elif len(part.numbers):
-                self.program.load(part.arrays, data_set)
-        if self.gathers:
-            self._gather.replay()
 
 
 def _form(data: DataSets, turns: Turns, turn: int, batch_rows: int) -> Any:
@@ -115,20 +121,31 @@ def _still_holds(traced: Traced) -> bool:
 
 
 class Passes:
-    def __init__(self, cost: Cost, strategy: Strategy, profile: Profile, seed: int, bfloat16: bool) -> None:
-        self._cost, self.strategy, self._profile = cost, strategy, profile
-        with cost.runner() as checked:  # the checks before training have run any opaque layers
-            self.runner = Runner(bfloat16, checked.notes)
-        self._key, self._data_sets = derive_key("layers", seed), 0
-        self._values = FirstRanksValues(strategy.communicator)
+    """They serve one run after another, each between `begin_run` and `end_run`."""
+
+    def __init__(self, strategy: Strategy, bfloat16: bool) -> None:
+        self.strategy, self.runner, self._data_sets = strategy, Runner(bfloat16), 0
         self.weights: dict[Any, np.ndarray] = {}
-        self.terms: dict[str, np.ndarray] = {}  # this rank's sums in the last step
+        self._sums: dict[str, np.ndarray] = {}
         self._arrays: list[int] = []
-        self._ready: dict[Any, tuple[Traced, Pass]] = {}
-        self._is_eager = is_eager()
+        self._ready: dict[Any, tuple[Traced, Pass, Gathering]] = {}
+
+    def begin_run(self, cost: Cost, profile: Profile, seed: int) -> None:
+        self._cost, self._profile, self._key, self._is_eager = cost, profile, derive_key("layers", seed), is_eager()
+        with cost.runner() as checked:  # the checks before training have run any opaque layers
+            self.runner.notes = checked.notes
+        self.runner.place.set_run(self._key, self.strategy.communicator.rank == 0)
+        self._values = FirstRanksValues(self.strategy.communicator)
+        self.terms: dict[str, np.ndarray] = {}  # this rank's sums in the last step
+
+    def end_run(self) -> None:
+        """Let go of the cost and of the data."""
+        del self._cost, self._profile
+        self._ready = {}
+        self.runner.look_anew()
 
     def term(self, name: str) -> np.ndarray:
-        return self.terms.setdefault(name, np.zeros(()))
+        return self._sums.setdefault(name, np.zeros(()))
 
     def read_weights_from(self, views: dict[str, np.ndarray]) -> None:
         """Those that are left out are read from the model."""
@@ -141,7 +158,9 @@ class Passes:
 
     def look_again(self) -> None:
         """On every rank."""
-        self._ready = {key: pair for key, pair in self._ready.items() if _still_holds(pair[0]) and not pair[1].gathers}
+        self._ready = {
+            key: each for key, each in self._ready.items() if _still_holds(each[0]) and not each[2].reads_tables
+        }
         self._values.forget()
 
     def forget(self) -> None:
@@ -181,12 +200,14 @@ class Passes:
             adopt_first_ranks_values(self._cost.estimator, self.strategy.communicator, left_alone)
         return self._values.applied(batch, traced)
 
-    def _prepare(self, key: Any, data: DataSets, turns: Turns, turn: int, batch_rows: int) -> tuple[Traced, Pass]:
+    def _prepare(
+        self, key: Any, data: DataSets, turns: Turns, turn: int, batch_rows: int
+    ) -> tuple[Traced, Pass, Gathering]:
         parts, is_first, is_last = turns[turn], turn == 0, turn == len(turns) - 1
         rows = self._rows(data, parts, are_all=self._is_eager)
         traced = self._trace(data, _form(data, turns, turn, batch_rows), rows, batch_rows, is_first)
-        sources = ((len(part.numbers), part.is_table and tuple(map(id, part.arrays))) for part in parts)
-        share = is_first, is_last, data.sets[0].is_local, traced.form, *sources
+        share = is_first, is_last, data.sets[0].is_local, traced.form, *(len(part.numbers) for part in parts)
+        self.terms |= {name: self.term(name) for name in traced.form}
         programs = traced.compiled.programs
         if share not in programs:
             if len(programs) >= _MOST_PASSES:
@@ -194,7 +215,7 @@ class Passes:
             programs[share] = Pass(self, traced, data, parts, is_first, is_last)
         if len(self._ready) >= _MOST_PASSES * len(turns):
             self._ready = {}
-        self._ready[key] = traced, programs[share]
+        self._ready[key] = traced, programs[share], Gathering(programs[share].program, parts)
         return self._ready[key]
 
     def _make_room(self, data_sets: int) -> None:
@@ -220,10 +241,10 @@ class Passes:
                 where.set_rows(start, first_row - start, data_set)
                 key += rows, len(numbers), is_table or tuple([(array.shape, array.dtype) for array in arrays])
             ready = None if self._is_eager else self._ready.get(key)
-            traced, chosen = ready or self._prepare(key, data, turns, turn, batch_rows)
+            traced, chosen, gathering = ready or self._prepare(key, data, turns, turn, batch_rows)
             program = chosen.program
             program.set_constants(traced.constants)
-            chosen.load(parts)
+            gathering.load(parts)
             if on_loaded and not on_loaded(chosen):
                 continue
             self.strategy.use(chosen.factors)
@@ -237,7 +258,7 @@ class Passes:
 
     def explain(self, data: DataSets, turns: Turns, batch_rows: int) -> str | None:
         """On every rank, after a step that was not finite: the user's line that made it so, if one did."""
-        if all(traced.snapshot for traced, _ in self._ready.values()) and not self._is_eager:
+        if all(traced.snapshot for traced, *_ in self._ready.values()) and not self._is_eager:
             return None
         for turn, parts in enumerate(turns):
             form, rows = _form(data, turns, turn, batch_rows), self._rows(data, parts, are_all=True)

@@ -24,6 +24,7 @@ from ...optimizers.lbfgs import LBFGS
 from ...optimizers.optimizer import Optimizer
 from ...optimizers.updater import Updater, needs_whole_parameters, runs_users_code
 from ..reports.profile import BACKWARD, COMMUNICATION, UPDATE, Profile
+from . import spare
 from .averaging import Averaging
 from .buffers import Buffers
 from .copies import checksum_of, copy_from_first_rank
@@ -59,11 +60,16 @@ class Replica:
         whole = needs_whole_parameters(self.optimizer, self._regularizers())
         name = "allreduce" if isinstance(self.optimizer, LBFGS) else settings.strategy  # it needs the whole gradient
         options = strategies.Options(name, settings.compression, settings.sync_every, whole)
-        self.strategy = strategies.choose(self.communicator, layout, options)
-        self.shares = Shares(self.cost, self.optimizer, self.strategy, self)
         self._form = self._form_of(layout)
+        self._buffers_form = self._form[:2], options, self._bfloat16
+        self.passes = spare.take(self.cost, self._buffers_form, self.communicator) or Passes(
+            strategies.choose(self.communicator, layout, options), self._bfloat16
+        )
+        self.passes.begin_run(self.cost, self.profile, settings.seed)
+        self.strategy = self.passes.strategy
+        self.strategy.layout = layout
+        self.shares = Shares(self.cost, self.optimizer, self.strategy, self)
         self._largest_squares = float(np.finfo(layout.dtype).max)
-        self.passes = Passes(self.cost, self.strategy, self.profile, self._settings.seed, self._bfloat16)
         self._follow(layout)
         self.load()
         self.is_open = True
@@ -271,7 +277,7 @@ class Replica:
     def _release(self) -> None:
         self.synchronize()
         self.store()
-        self.passes.forget()  # makes room for the whole state
+        spare.keep(self.cost, self._buffers_form, self.passes)  # or make room for the whole state
         self.shares.give_back()
         self.strategy.close()
         self.is_open = False
