@@ -33,9 +33,10 @@ APPROXIMATE = {
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 4),
     "softplus": (lambda x: np.logaddexp(x, 0), 5),
     "ndtr": (normal_distribution, 20),
+    "normal_density": (lambda x: np.exp(-0.5 * x * x) / np.sqrt(2 * LONG(np.pi)), 5),
     "erf": (lambda x: special.erf(x.astype(float)), 5),
 }
-FLUSHED = {"sigmoid", "softplus", "ndtr"}
+FLUSHED = {"sigmoid", "softplus", "ndtr", "normal_density"}
 SPECIAL = {"cast", "where", "mix", "uniform", "power", "arctan2", "erfc", "gammaln"}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..kernels import precision, sparse, winograd
+from ..kernels.winograd_transforms import Scheme
 from ..tensor import loops, windows
 from ..tensor import primitives as p
 from ..tensor.graph import FLOAT32, Node, ordered, rewritten, users_of
@@ -17,7 +18,7 @@ from ..tensor.windows import Margins, Window
 DENSE, BFLOAT16, WINOGRAD = "dense", "bfloat16", "Winograd"
 SPARSE_LEFT, SPARSE_RIGHT = "skipping the left operand's zeros", "skipping the right operand's zeros"
 _ACTIVATIONS = ("relu", "leaky_relu", "tanh", "sigmoid")
-_TRANSPOSED_WRITING = 0.8
+_TRANSPOSED_WRITING, _WORTH_TRANSFORMING = 0.8, 0.85
 
 
 class Method(NamedTuple):
@@ -29,6 +30,7 @@ class Method(NamedTuple):
     margins: Margins = ()
     has_bias: bool = False
     activation: str | None = None
+    scheme: Scheme | None = None  # of Winograd's convolution
 
 
 def densities(nodes: Sequence[Node]) -> dict[Node, float]:
@@ -60,23 +62,26 @@ def product_method(left: Node, right: Node, density: tuple[float, float], bfloat
     return BFLOAT16 if bfloat16 and right.ndim == 2 else DENSE
 
 
-def _convolution_method(node: Node, density: tuple[float, float], bfloat16: bool) -> str:
+def _convolution_method(node: Node, density: tuple[float, float], bfloat16: bool) -> Method:
     window, (first, second) = node.setting[0], node.inputs
     x, weight, y = {
         "convolve": (first, second, node),
         "convolve_to_input": (node, second, first),
         "convolve_to_weight": (first, node, second),
     }[node.op]
-    is_plain = len(window.size) in (2, 3) and window.size[-2:] == (3, 3) and {*window.stride, *window.dilation} == {1}
-    is_winograd = is_plain and not bfloat16 and winograd.pays(y.shape, x.shape[-1])
+    method = Method(BFLOAT16 if bfloat16 else DENSE, density, *node.setting)
+    least = precision.COST if bfloat16 else _WORTH_TRANSFORMING
+    for scheme in winograd.schemes(window.size, node.op != "convolve") if {*window.stride, *window.dilation} == {1} else ():
+        if (cost := winograd.cost(scheme, y.shape, weight.shape)) < least:
+            method, least = method._replace(name=WINOGRAD, scheme=scheme), cost
     if node.op != "convolve":
         channels, pixels = x.shape[-1], math.prod(y.shape[:-1])
         run = channels * (window.size[-1] if window.dilation[-1] == 1 else 1)  # of a patch, contiguous in memory
         sizes = (pixels, y.shape[-1]) if y is first else (y.shape[-1], pixels)
         cost = sparse.cost(density[y is not first], *sizes, math.prod(weight.shape[:-1]) // max(1, run), run, x.dtype)
-        if cost < (winograd.COST if is_winograd else precision.COST if bfloat16 else 1):
-            return SPARSE_LEFT if y is first else SPARSE_RIGHT
-    return WINOGRAD if is_winograd else BFLOAT16 if bfloat16 else DENSE
+        if cost < (1 if method.name == DENSE else least):
+            return method._replace(name=SPARSE_LEFT if y is first else SPARSE_RIGHT, scheme=None)
+    return method
 
 
 def _is_fixed(x: Node) -> bool:
@@ -127,7 +132,7 @@ def with_methods(outputs: Sequence[Node], bfloat16: bool) -> list[Node]:
         if product.op == "matmul":
             method = Method(product_method(left, right, thinness, is_narrow, not (bias or activation)), thinness)
         else:
-            method = Method(_convolution_method(product, thinness, is_narrow), thinness, *product.setting)
+            method = _convolution_method(product, thinness, is_narrow)
             if method.name != WINOGRAD and product.op != "convolve_to_input":  # one padded copy serves both directions
                 if (key := (left, method.margins)) not in padded:
                     padded[key] = windows.pad(operands[0], method.margins)

@@ -16,6 +16,8 @@ from .lowering import Hooks, Machine
 from .methods import with_methods
 from .recompute import recomputed
 from .simplify import converted_on_loading, simplified
+from .slopes import with_early_slopes
+from .splits import with_parts_apart
 
 
 def optimized(outputs: Sequence[Node], bfloat16: bool = False) -> list[Node]:
@@ -31,7 +33,7 @@ def localized(outputs: Sequence[Node]) -> list[Node]:
 
     if any(node.op == "scan" for node in ordered(outputs)):
         outputs = rewritten(outputs, in_scans)
-    return recomputed(with_contractions(outputs))
+    return recomputed(with_early_slopes(with_parts_apart(with_contractions(outputs))))
 
 
 def leaves(outputs: Sequence[Node]) -> Iterator[Node]:

@@ -11,7 +11,7 @@ from ..tensor import loops
 from ..tensor import primitives as p
 from ..tensor.evaluator import value_of
 from ..tensor.graph import BOOL, Node, ordered, rewritten, users_of
-from . import narrow
+from . import narrow, slopes
 
 _NEUTRAL = {"add": (0, 0), "subtract": (None, 0), "multiply": (1, 1), "strong_multiply": (1, 1), "divide": (None, 1)}
 
@@ -132,7 +132,7 @@ def _select_replaced(node: Node) -> Node | None:
 
 # For each primitive, functions that give a node with the same value, or None.
 REWRITES: dict[str, tuple[Callable[[Node], Node | None], ...]] = {
-    "map": (_drop_marks, _broadcast_last, _fold_literals, _cast_once, _gate_before_spreading),
+    "map": (_drop_marks, _broadcast_last, _fold_literals, _cast_once, _gate_before_spreading, slopes.common_gradient),
     "reduce": (_reduce_less, _sum_before_spreading),
     "reshape": (_reshape_once,),
     "transpose": (_same_filling, _transpose_once, _transpose_operands),

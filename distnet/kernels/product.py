@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .elementwise import add, assign, update
+from .fetching import NOTHING
 from .offsets import offsets
 from .panels import Matrix, add_up, is_contiguous, packable, partial_sums
 from .product_loops import Finish, activate_tile, dot_rows, multiply, pack_panels
@@ -70,11 +71,12 @@ def product(
     activation: Any = None,
     slope: Setting = 0.0,
     accumulate: bool = False,
+    coming: np.ndarray = NOTHING,
 ) -> np.ndarray:
     """`activation(tensordot(left, right, right.ndim - 1) + bias, slope)` for views with any strides.
 
     It is written to `out`, whose last axis must be contiguous, or with `accumulate` added to it.
-    Operands from `precision.pairs` give float32.
+    Operands from `precision.pairs` give float32. `coming` is from `fetching.announce`.
     """
     summed_axes, dtype = right.ndim - 1, result_dtype(left.dtype)
     if left.shape[-summed_axes:] != right.shape[:-1] or left.dtype != right.dtype:
@@ -93,12 +95,12 @@ def product(
     activate = activate_tile.code(activation, (dtype, INDEX, INTEGER), INTEGER, FLOAT) if activation else 0
     bias = aligned_zeros(out.shape[-1:], dtype) if bias is None else bias
     matrix = right if isinstance(right, Packed) else packable(right)
-    _launch(left, matrix, parts, 0, Finish(bias, accumulate and len(parts) == 1, activate, setting(slope)))
+    _launch(left, matrix, parts, 0, Finish(bias, accumulate and len(parts) == 1, activate, setting(slope), coming))
     return add_up(parts, out, accumulate)
 
 
 def batched_product(
-    left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None, accumulate: bool = False
+    left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None, accumulate: bool = False, coming: np.ndarray = NOTHING
 ) -> np.ndarray:
     """`np.matmul` of views with two axes or more and any strides, written to `out` or added to it."""
     (rows, depth), columns, dtype = left.shape[-2:], right.shape[-1], result_dtype(left.dtype)
@@ -124,10 +126,10 @@ def batched_product(
     elif not is_contiguous(out, -1):
         assign(out, batched_product(left, right))
     elif is_shared:
-        product(over_batch(left), right[(0,) * (right.ndim - 2)], out, accumulate=accumulate)
+        product(over_batch(left), right[(0,) * (right.ndim - 2)], out, accumulate=accumulate, coming=coming)
     else:
         matrix = packable(right, right.ndim - 2)
-        finish = Finish(aligned_zeros((columns,), dtype), accumulate, 0, setting(0.0))
+        finish = Finish(aligned_zeros((columns,), dtype), accumulate, 0, setting(0.0), coming)
         _launch(over_batch(left), matrix._replace(base=over_batch(matrix.base)), out[None], len(batch), finish)
     return out
 

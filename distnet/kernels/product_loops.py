@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .fetching import fetch
 from .panels import Matrix, own_block
 from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES
@@ -11,12 +12,15 @@ from .runtime.tracing import INDEX, Pointer, Value, Variable, invoke, loop, othe
 from .tile import DEEPEST, WIDEST, Tiles
 from .vectors import broadcast, chunks, lanes, load, maximum, minimum, stack_array, store, sum_lanes, where
 
+_MOST_FETCHED_LINES = 32  # after one tile; more would wait for each other
+
 
 class Finish(NamedTuple):
     bias: Any
     accumulate: Any
     activate: Any  # the code of `activate_tile`, or 0
     slope: Any
+    coming: Any  # a stack of `fetching`
 
 
 @Kernel
@@ -49,8 +53,8 @@ def _list_lines(lines: Pointer, right: Matrix, start: Value, stop: Value) -> Val
 class _Multiplication:
     """Emits the loops over one task's block of a result."""
 
-    def __init__(self, tiles: Tiles, like: Pointer, block: Any, blocking: Any, finish: Finish) -> None:
-        self._tiles, self._finish, self._size = tiles, finish, lanes(like)
+    def __init__(self, tiles: Tiles, like: Pointer, block: Any, blocking: Any, finish: Finish, is_alone: Value) -> None:
+        self._tiles, self._finish, self._size, self._is_alone = tiles, finish, lanes(like), is_alone
         (self._top, self._bottom), (self._leftmost, self._rightmost) = block
         self._block_rows, self._block_depth, self._direct_stride = blocking
         self._packed = stack_array(like.dtype, (DEEPEST + 16) * WIDEST * self._size)
@@ -103,6 +107,8 @@ class _Multiplication:
             with when(is_last & (self._finish.activate != 0)):
                 invoke(self._finish.activate, tile, height, self._finish.slope)
             fetched.value += depth
+            with when(self._is_alone):
+                fetch(self._finish.coming, minimum(depth, _MOST_FETCHED_LINES))
 
 
 @Kernel
@@ -116,7 +122,7 @@ def multiply(
     within = where(by_matrix, (0, 1), task)
     block = own_block(where(splits > 1, (0, 1), within), rows, 2, columns, WIDEST * lanes(out_base))
     finish = finish._replace(slope=finish.slope[0].astype(np.float64))
-    multiplication = _Multiplication(Tiles(tiles), right.base, block, blocking, finish)
+    multiplication = _Multiplication(Tiles(tiles), right.base, block, blocking, finish, task[1] == 1)
     for split in loop(*share(where(splits > 1, within, (0, 1)), splits)):
         first, last = share((split, splits), depth)
         for index in loop(*share(where(by_matrix, task, (0, 1)), count)):

@@ -187,7 +187,7 @@ MAPS: dict[str, Map] = {
     "erfc": Map(_from_math(math.erfc), (slope(lambda y, x: _bell(x, 1, -2 / _ROOT_PI)),)),
     "ndtr": Map(
         _from_math(lambda x: 0.5 * math.erfc(-x / math.sqrt(2))),
-        (slope(lambda y, x: _bell(x, 0.5, 1 / math.sqrt(2 * math.pi))),),
+        (slope(lambda y, x: apply("normal_density", x)),),
     ),
     "erfinv": Map(_special("erfinv"), (slope(lambda y, x: _bell(y, -1, _ROOT_PI / 2)),)),
     "ndtri": Map(_special("ndtri"), (slope(lambda y, x: _bell(y, -0.5, math.sqrt(2 * math.pi))),)),
@@ -222,6 +222,9 @@ MAPS: dict[str, Map] = {
     "where": Map(np.where, (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)), True),
     "strong_multiply": Map(
         lambda a, b: np.where((a == 0) | (b == 0), 0, a * b), (slope(lambda y, a, b: b), slope(lambda y, a, b: a))
+    ),
+    "normal_density": Map(
+        lambda x: np.exp(-0.5 * np.square(x)) / math.sqrt(2 * math.pi), (slope(lambda y, x: _negated(chain(y, x))),)
     ),
     "sigmoid": Map(lambda x: np.exp(-np.logaddexp(0, -x)), (slope(lambda y, x: multiply(y, subtract(1, y))),)),
     "softplus": Map(lambda x: np.logaddexp(0, x), (slope(lambda y, x: apply("sigmoid", x)),)),

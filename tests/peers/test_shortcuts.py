@@ -51,7 +51,7 @@ def two_of(least, most):
 @given(st.integers(1, 9), two_of(4, 13), channels, channels, two_of(0, 3), teams, seeds)
 def test_winograd_convolution(images, space, inputs, outputs, padding, team, seed):
     x = noise(np.random.default_rng(seed), (images, *space, inputs), np.float64)
-    with mock.patch.object(winograd, "pays", return_value=True), mock.patch.object(sparse, "cost", return_value=9):
+    with mock.patch.object(winograd, "cost", return_value=0.5), mock.patch.object(sparse, "cost", return_value=9):
         compare_with_torch(dn.Conv2D(inputs, outputs, 3, padding=padding), x, seed % 2, team, seed)
 
 

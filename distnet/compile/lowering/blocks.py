@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...kernels.fetching import announce
 from ...kernels.runtime.tape import empty, spread_out
 from ...tensor.graph import Node
 from .formulas import copied
@@ -31,5 +32,6 @@ def _blocks(machine: Machine, node: Node, *arrays: np.ndarray) -> list[np.ndarra
             moving.append((views[-1], length * like.dtype.itemsize))
             remaining[place] = remaining[place][:, count * length :]
         with spread_out(count, moving):
-            Machine(machine.inputs, machine.hooks, [*views[:cut], *whole], panels).run(body.results, views[cut:])
+            arguments, coming = [*views[:cut], *whole], announce(moving[:cut], count)
+            Machine(machine.inputs, machine.hooks, arguments, panels, coming).run(body.results, views[cut:])
     return results

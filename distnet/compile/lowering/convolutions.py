@@ -26,7 +26,7 @@ def _convolve(machine: Machine, node: Node, x: np.ndarray, weight: np.ndarray, *
         return out
     finish = finish_of(method, extras)
     if method.name == WINOGRAD:
-        return winograd.convolve(x, weight, [before for before, _ in method.margins], out, **finish)
+        return winograd.convolve(method.scheme, x, weight, [before for before, _ in method.margins], out, **finish)
     return product(patches(in_precision(method, x, -1), method.window), in_precision(method, weight, -2), out, **finish)
 
 
@@ -39,7 +39,7 @@ def _to_weight(machine: Machine, node: Node, x: np.ndarray, gradient: np.ndarray
     elif method.name == SPARSE_RIGHT:
         sparse_product(as_rows(gradient).T, patches(x, method.window), np.moveaxis(out, -1, 0), axes)
     elif method.name == WINOGRAD:
-        winograd.weight_gradient(x, gradient, [before for before, _ in method.margins], out)
+        winograd.weight_gradient(method.scheme, x, gradient, [before for before, _ in method.margins], out)
     else:
         by_tap = np.moveaxis(patches(in_precision(method, x, 0), method.window), range(axes), range(-axes, 0))
         product(by_tap, in_precision(method, gradient, 0), out)
@@ -60,7 +60,7 @@ def _to_input(machine: Machine, node: Node, gradient: np.ndarray, weight: np.nda
     if method.name == WINOGRAD:
         flipped = np.flip(weight, tuple(range(weight.ndim - 2))).swapaxes(-1, -2)
         reach = [size - 1 - before for size, (before, _) in zip(method.window.size, method.margins, strict=True)]
-        return winograd.convolve(gradient, flipped, reach, out)
+        return winograd.convolve(method.scheme, gradient, flipped, reach, out)
     return phases.input_gradient(gradient, weight, method, out)
 
 

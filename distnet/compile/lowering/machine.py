@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...kernels.fetching import NOTHING
 from ...kernels.runtime.tape import empty
 from ...tensor.graph import Node
 from ..fuse import FusedLoop, Step, scheduled
@@ -51,7 +52,8 @@ def contiguous(array: np.ndarray) -> np.ndarray:
 class Machine:
     """Lowers one graph. `inputs` has the program's by label, and `arguments` a loop body's.
 
-    `packed` has, by their place, the arguments that the loop has copied into panels.
+    `packed` has, by their place, the arguments that the loop has copied into panels. `coming` lists what its next
+    turn will read.
     """
 
     def __init__(
@@ -60,8 +62,10 @@ class Machine:
         hooks: Hooks,
         arguments: Sequence[np.ndarray] | None = None,
         packed: Mapping[int, Any] | None = None,
+        coming: np.ndarray = NOTHING,
     ) -> None:
         self.inputs, self.hooks, self.arguments, self.packed = inputs, hooks, arguments, packed or {}
+        self.coming = coming
         self._arrays: dict[Node, Any] = {}
         self._uses: Counter[Node] = Counter()
         self._destinations: dict[Node, np.ndarray] = {}

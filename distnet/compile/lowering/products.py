@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels import activations, precision
+from ...kernels.fetching import NOTHING
 from ...kernels.product import Packed, batched_product, packed, product
 from ...kernels.sparse import sparse_product
 from ...tensor.graph import Node, Subgraph, ordered
@@ -35,15 +36,15 @@ def finish_of(method: Method, extras: Sequence[np.ndarray]) -> dict[str, Any]:
     return finish | ({"slope": extras[-1]} if len(extras) > method.has_bias else {})
 
 
-def multiply(method: Method, left: np.ndarray, right: np.ndarray, out: np.ndarray, **finish: Any) -> None:
+def multiply(method: Method, left: np.ndarray, right: np.ndarray, out: np.ndarray, coming: np.ndarray = NOTHING, **finish: Any) -> None:
     if right.ndim > 2:
-        batched_product(left, right, out)
+        batched_product(left, right, out, coming=coming)
     elif method.name == SPARSE_LEFT and left.size and right.size:
         sparse_product(as_rows(left), right, as_rows(out), **finish)
     elif method.name == SPARSE_RIGHT and left.size and right.size:
         sparse_product(right.T, left.T, out.T)
     else:
-        product(in_precision(method, left, -1), in_precision(method, right, 0), out, **finish)
+        product(in_precision(method, left, -1), in_precision(method, right, 0), out, coming=coming, **finish)
 
 
 def packed_factors(body: Subgraph, invariants: dict[int, np.ndarray]) -> dict[int, Packed]:
@@ -57,7 +58,7 @@ def packed_factors(body: Subgraph, invariants: dict[int, np.ndarray]) -> dict[in
 def _matmul(machine: Machine, node: Node, left: np.ndarray, right: np.ndarray, *extras: np.ndarray) -> np.ndarray:
     if node.inputs[1].op == "argument" and node.setting.name == DENSE:
         right = machine.packed.get(node.inputs[1].setting, right)
-    multiply(node.setting, left, right, out := machine.new(node), **finish_of(node.setting, extras))
+    multiply(node.setting, left, right, out := machine.new(node), machine.coming, **finish_of(node.setting, extras))
     return out
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...kernels.fetching import announce
 from ...kernels.runtime.tape import empty, repeated
 from ...tensor.graph import Node
 from .formulas import copied, copy
@@ -27,7 +28,8 @@ def _scan(machine: Machine, node: Node, *arrays: np.ndarray) -> list[np.ndarray]
     views = [item for item, _ in items]
     panels = packed_factors(loop.body, dict(enumerate(invariants, loop.carries + loop.sequences)))
     with repeated(loop.turns, [pair for pair in items if pair[1]]):
-        body = Machine(machine.inputs, machine.hooks, [*carries, *views[: len(moving)], *invariants], panels)
+        coming = announce(items[: len(moving)], loop.turns)
+        body = Machine(machine.inputs, machine.hooks, [*carries, *views[: len(moving)], *invariants], panels, coming)
         body.run(loop.body.results, [*(None,) * loop.carries, *views[len(moving) :]])
         pairs = [(old, new) for old, new in zip(carries, body.results, strict=False) if new is not old]
         # One carry may become another, so those that are still to be read are set aside first.

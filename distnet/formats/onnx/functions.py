@@ -152,6 +152,7 @@ _OF_FLOATS: dict[str, Definition] = {
     "arctan2": _arctan2,
     "erfc": lambda x: cast(multiply(_ndtr(multiply(cast(x, FLOAT64), -math.sqrt(2))), 2), x.dtype),
     "ndtr": lambda x: multiply(add(apply("erf", divide(x, math.sqrt(2))), 1), 0.5),
+    "normal_density": lambda x: divide(exp(multiply(multiply(x, x), -0.5)), math.sqrt(2 * math.pi)),
     "strong_multiply": lambda a, b: where(either(equal(a, 0), equal(b, 0)), 0, multiply(a, b)),
     "gate": lambda x, y: where(less(0, y), x, 0),
 }

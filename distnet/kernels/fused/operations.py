@@ -149,6 +149,7 @@ OPERATIONS = {
     "sigmoid": Operation(functions.sigmoid, cost=28),
     "softplus": Operation(functions.softplus, cost=36),
     "ndtr": Operation(lambda x: functions.normal_distribution(x)[0], cost=44),
+    "normal_density": Operation(lambda x: functions.normal_distribution(x)[1], cost=26),  # free beside "ndtr"
     "erf": Operation(functions.erf, cost=54),
     "tan": _from_library("tan"),
     "arcsin": _from_library("asin"),
