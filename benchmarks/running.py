@@ -17,7 +17,7 @@ from .workloads import WORKLOADS
 ROOT = Path(__file__).parents[1]
 # glibc otherwise returns large tensors to the system at every step, which costs the peers up to 75%.
 PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
-SETTLE_SECONDS = 0.02  # for the last contender's threads to stop spinning
+_SETTLE_SECONDS = 0.02  # for the last contender's threads to stop spinning
 _SLOWS_BLAS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _FAR_BEHIND, _SECONDS_TO_START = 0.5, 120
 
@@ -47,7 +47,7 @@ def _started(contender: Contender, precision: str) -> Iterator[Timer]:
         stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log))
 
         def seconds(name: str, epochs: int) -> float:
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(_SETTLE_SECONDS)
             for line in lines:
                 print(name, epochs, file=line, flush=True)
             return max(float(line.readline()) for line in lines)

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from .running import PEER_ENVIRONMENT, SETTLE_SECONDS
+from .running import PEER_ENVIRONMENT
 
-_TURNS, _TURN_SECONDS = 3, 0.03
+_TURNS, _TURN_SECONDS = 7, 0.03
 
 
 def restart_with_peer_environment() -> None:
@@ -17,8 +17,15 @@ def restart_with_peer_environment() -> None:
         os.execve(sys.executable, sys.orig_argv, os.environ | PEER_ENVIRONMENT)
 
 
+def _settle() -> None:
+    """Wait until the other libraries' threads have stopped spinning."""
+    used = -1.0
+    while -used + (used := time.process_time()) > 0.002:
+        time.sleep(0.01)
+
+
 def _one_turn(call: Callable[[], object]) -> float:
-    time.sleep(SETTLE_SECONDS)
+    _settle()
     times, end = [], time.perf_counter() + _TURN_SECONDS
     while (start := time.perf_counter()) < end:
         call()

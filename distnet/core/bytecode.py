@@ -32,6 +32,7 @@ class Reading:
     digest: str = ""  # the same whatever the comments, the layout and the names of local variables
     reads: list[Read] = field(default_factory=list)
     assigned: set[str] = field(default_factory=set)  # variables from outside, and attributes after a dot
+    imports: bool = False
 
 
 def _operations(code: CodeType) -> Iterator[_Operation]:
@@ -78,11 +79,13 @@ def read_code(code: CodeType) -> Reading:
             reading.assigned.add(f".{argument}")
         elif name == "STORE_GLOBAL" or (name == "STORE_DEREF" and argument in code.co_freevars):
             reading.assigned.add(argument)
+        reading.imports |= name == "IMPORT_NAME"
 
         if isinstance(argument, CodeType):
             inner = read_code(argument)
             reading.reads += [read for read in inner.reads if read.is_global or read.variable in argument.co_freevars]
             reading.assigned |= inner.assigned
+            reading.imports |= inner.imports
             argument = inner.digest
         elif name.endswith(("_FAST", "_DEREF", "_CELL")):
             argument = numbers.setdefault(argument, len(numbers))

@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from ..compile import place
+from ..compile.program import Program
 from ..compile.rows import PARTIAL, Placement, Split
 from ..tensor import primitives as p
 from ..tensor.array import Array
 from ..tensor.graph import Node, ordered, users_of
 from ..tensor.operands import node_of
+from ..tensor.trace import current
 from .arrays import Batch, blocks, like_batch, members, numeric_batch, shape_of
 from .errors import ShapeError
 from .opaque import ShapeChanged, note_inner_layer
-from .repeatable import probes_by_other_threads
-from .running import Build, Request, Runner, Traced, key_of
-from .tracing import ModelTrace, Options, Rows, output_node
+from .repeatable import probes_by_other_threads, probes_so_far
+from .running import Build, Guard, Request, Runner, Traced, is_small, key_of
+from .tracing import ModelTrace, Options, Rows, is_eager, output_node
 
 
 def with_runner[Result](holder: Any, work: Callable[[Runner], Result]) -> Result:
@@ -50,14 +53,16 @@ def output_build(function: Any, is_tuple: bool, skips_own_code: bool = False, op
     return build
 
 
+def _runs_whole(traced: Traced, arrays: Sequence[np.ndarray]) -> bool:
+    compiled = traced.compiled
+    # A layer of the user's own may look across rows unseen.
+    if sum(array.size for array in arrays) < 256 or compiled.calls_python or "whole" in compiled.placements:
+        return True
+    return compiled.mixes_rows or len(arrays[0]) <= compiled.block_rows
+
+
 def _in_blocks(runner: Runner, traced: Traced, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     compiled, rows = traced.compiled, len(arrays[0])
-    is_small = rows * sum(array[:1].size for array in arrays) < 256
-    # A layer of the user's own may look across rows unseen.
-    is_whole = is_small or compiled.calls_python or "whole" in compiled.placements or compiled.mixes_rows
-    if is_whole or rows <= compiled.block_rows:
-        runner.place.set_rows(0, 0)
-        return runner.results(traced, arrays)
     results = [np.empty(node.shape, node.dtype) for node in compiled.graph]
     for block in blocks(0, rows, compiled.block_rows):
         for result, part in zip(
@@ -67,18 +72,41 @@ def _in_blocks(runner: Runner, traced: Traced, arrays: Sequence[np.ndarray]) -> 
     return results
 
 
+def _repeater(program: Program, guard: Guard, like: np.ndarray) -> Callable[[np.ndarray], Any] | None:
+    """For a small model, finding the program again would take longer than running it."""
+    shape, dtype, (result,), target = like.shape, like.dtype, program.outputs, program.inputs.get((place.DATA, 0, 0))
+    holds, replay, probes = guard.holds, program.tapes[0].replay, probes_so_far()
+    seen = probes.copy()
+
+    def repeat(x: np.ndarray) -> Any:
+        if x.shape != shape or x.dtype is not dtype or current.opaque_context or not holds() or is_eager():
+            return None
+        target[...] = x  # type: ignore[index]
+        replay()
+        return result.copy() if probes == seen else None
+
+    return None if target is None else repeat
+
+
 def output(function: Any, data: Any, options: Options = None) -> Batch:
+    if type(data) is np.ndarray and not options and (result := function.repeat_last_call(data)) is not None:
+        return result
     x = numeric_batch(data, "x")
     arrays, is_tuple = members(x), isinstance(x, tuple)
     key = "output", is_tuple, bool(options), key_of(arrays)
 
     def work(runner: Runner) -> Batch:
-        traced = runner.cached(key) or runner.traced(
-            key,
-            Request(function, [Rows(len(arrays[0]), arrays)], output_build(function, is_tuple, not options, options)),
-        )
+        if not (traced := runner.cached(key)):
+            build = output_build(function, is_tuple, not options, options)
+            traced = runner.traced(key, Request(function, [Rows(len(arrays[0]), arrays)], build, is_known_by_key=not options))
         note_inner_layer(traced.compiled)
-        results = _in_blocks(runner, traced, arrays)
+        if not _runs_whole(traced, arrays):
+            results = _in_blocks(runner, traced, arrays)
+        else:
+            runner.place.set_rows(0, 0)
+            results = runner.results(traced, arrays)
+            if not (is_tuple or traced.form) and is_small(traced, arrays) and (guard := runner.guard_of(key)):
+                runner.last_call = _repeater(runner.program(traced), guard, arrays[0])
         return tuple(results) if traced.form else results[0]
 
     return with_runner(function, work)

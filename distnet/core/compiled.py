@@ -35,6 +35,10 @@ class Compiled:
         return not all(self.rows) or mixes_rows(self.for_share(self.rows))
 
     @cached_property
+    def output_bytes(self) -> int:
+        return sum(node.size * node.dtype.itemsize for node in self.graph)
+
+    @cached_property
     def calls_python(self) -> bool:
         return any(leaf.dtype == object for leaf in leaves(self.graph))
 
@@ -55,7 +59,7 @@ class Traced:
     form: Any
     buffers: list[np.ndarray]
     draws: int
-    snapshot: Snapshot | None  # while it holds, another trace would find the same
+    snapshot: Snapshot | None  # for built-in code alone: while it holds, another trace would find the same
 
     def store_buffers(self, outputs: Sequence[np.ndarray]) -> None:
         for buffer, value in zip(self.buffers, outputs[len(outputs) - len(self.buffers) :], strict=True):

@@ -42,6 +42,11 @@ class _Probes(threading.local):
 _probes = _Probes()
 
 
+def probes_so_far() -> list[int]:
+    """A list of one number, which rises with each probe by any thread."""
+    return _probes.everyones
+
+
 def probes_by_other_threads() -> int:
     """Parameters are wrong during a probe, so whatever ran while this number rose must run again."""
     with model_lock:

@@ -1,9 +1,10 @@
 """The one way from NumPy code to a program, and the one cache of programs.
 
-Users' code is traced at every call, so whatever it reads is seen as it is then. A graph that has been seen before
-only gets its new constants. Where none of the user's code ran, unchanged attributes spare the trace as well.
+Code is traced again whenever something that it may read has changed, so it sees all as it is then. A graph that has
+been seen before only gets its new constants.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -20,16 +21,20 @@ from ..tensor.array import Array
 from ..tensor.conversions import Conversions
 from ..tensor.errors import TraceError
 from ..tensor.graph import Node, signature
+from .attributes import model_lock
 from .compiled import Compiled, Traced
 from .parametrized import Parametrized
 from .repeatable import require_repeatable, unnoticed
 from .snapshot import Snapshot
+from .surroundings import Surroundings, Unknowable
 from .tracing import Mode, ModelTrace, Rows, is_eager
+from .tree import walk
 
 _MOST_GRAPHS, _MOST_PROGRAMS, _MOST_TRACES = 16, 32, 256
 _LARGEST_COPIED_BYTES = 1 << 21
 _ADAPTS_NAMES = "adapts names"
 
+type Guard = Snapshot | Surroundings  # while it holds, another trace would find the same
 # (the trace, each data set's arrays) -> the outputs, how ranks hold each, and whatever else the caller needs to know
 type Build = Callable[[ModelTrace, list[list[Array]]], tuple[Sequence[tuple[Node, Placement]], Any]]
 
@@ -43,6 +48,7 @@ class Request:
     build: Build
     mode: Mode = Mode()  # noqa: RUF009  (a tuple)
     holders: Sequence[Any] = ()
+    is_known_by_key: bool = True  # else `build` has arguments of the user's, which may differ from call to call
 
 
 def _built(trace: ModelTrace, request: Request) -> tuple[list[Node], list[Placement], Any]:
@@ -57,6 +63,10 @@ def _filled(rows: Rows) -> Rows:
     return rows._replace(arrays=[np.resize(x, (rows.count * rows.for_each_row, *x.shape[1:])) for x in rows.arrays])
 
 
+def is_small(traced: Traced, arrays: Sequence[np.ndarray]) -> bool:
+    return sum(x.nbytes for x in arrays) + traced.compiled.output_bytes <= _LARGEST_COPIED_BYTES
+
+
 class Runner:
     """The programs of one model or cost. They share one workspace."""
 
@@ -64,8 +74,10 @@ class Runner:
         self.notes = {} if notes is None else notes
         self.place, self.workspace, self._bfloat16 = place.Place(), Workspace(), bfloat16
         self._compiled: dict[Any, Compiled] = {}
-        self._traced: dict[Any, Traced] = {}
+        self._traced: dict[Any, tuple[Traced, Guard]] = {}
+        self._misses: Counter[Any] = Counter()  # traces of users' code in a row, that nothing spared
         self._checked: set[Compiled] = set()
+        self.last_call: Callable[[np.ndarray], Any] | None = None  # see `calls.output`
 
     def _new_trace(self, request: Request, known: dict[Any, Any] | None, notes_lines: bool) -> ModelTrace:
         trace = ModelTrace(
@@ -105,8 +117,25 @@ class Runner:
         return self.place.inputs | {(place.DATA, data_set, number): array for data_set, number, array in arrays}
 
     def cached(self, key: Any) -> Traced | None:
-        traced = self._traced.get(key)
-        return traced if traced and traced.snapshot and traced.snapshot.holds() and not is_eager() else None
+        traced, guard = self._traced.get(key) or (None, None)
+        if guard is None or not guard.holds() or is_eager():
+            return None
+        if self._misses.get(key):
+            self._misses[key] = 1
+        return traced
+
+    def guard_of(self, key: Any) -> Guard | None:
+        return self._traced.get(key, (None, None))[1]
+
+    def _surroundings(self, key: Any, request: Request) -> Surroundings | None:
+        """They take time to find, so code that has been traced once, or that keeps changing, seldom gets them."""
+        if not (request.is_known_by_key and self._misses[key].bit_count() == 1):
+            return None
+        try:
+            with model_lock:
+                return Surroundings([*(function for _, function in walk(request.model)), *request.holders])
+        except Unknowable:
+            return None
 
     def traced(self, key: Any, request: Request) -> Traced:
         """Requests with equal `key` must differ only in what the model and the holders hold."""
@@ -114,6 +143,7 @@ class Runner:
 
     def _traced_anew(self, key: Any, request: Request) -> Traced:
         is_whole = all(len(x) == rows.count * rows.for_each_row for rows in request.rows for x in rows.arrays)
+        surroundings = self._surroundings(key, request)
         trace = self._new_trace(request, self.inputs_of(request) if is_eager() and is_whole else None, False)
         outputs, placements, form = _built(trace, request)
         identity = signature(outputs), tuple(placements), trace.rows
@@ -131,13 +161,18 @@ class Runner:
             snapshot = Snapshot([*trace.functions, *request.holders])
         constants = {label: trace.inputs[label] for label in trace.constants}
         traced = Traced(compiled, constants, form, trace.updated, trace.draws, snapshot)
-        if snapshot and snapshot.sees_everything and len(self._traced) < _MOST_TRACES:
-            self._traced[key] = traced
+        guard: Guard | None = snapshot if snapshot and snapshot.sees_everything else None
+        if not (guard or trace.copied_state or compiled.calls_python) and len(self._misses) < _MOST_TRACES:
+            self._misses[key] += 1
+            guard = surroundings if surroundings and surroundings.covers(trace.entered.values()) else None
+        self._traced.pop(key, None)
+        if guard and len(self._traced) < _MOST_TRACES:
+            self._traced[key] = traced, guard
         return traced
 
     def look_anew(self) -> None:
         """Keep the programs, but trace and check all code again."""
-        self._traced, self._checked = {}, set()
+        self._traced, self._misses, self._checked = {}, Counter(), set()
 
     def forget(self) -> None:
         self._compiled, self.workspace = {}, Workspace()
@@ -184,8 +219,7 @@ class Runner:
     def results(self, traced: Traced, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The outputs for all rows, in new arrays. Large ones are not copied, and their scratch memory is not kept."""
         compiled = traced.compiled
-        size = sum(x.nbytes for x in arrays) + sum(node.size * node.dtype.itemsize for node in compiled.graph)
-        if size <= _LARGEST_COPIED_BYTES:
+        if is_small(traced, arrays):
             return [output.copy() for output in self.run(traced, arrays)]
         given = compiled.state | self.place.inputs
         for leaf in leaves(compiled.graph):
@@ -210,9 +244,21 @@ class HasRunner:
     def take_runner(self) -> Runner:
         """It is the caller's alone until `return_runner`, so that two threads never share scratch memory."""
         try:
-            return self._runners.pop()
+            runner = self._runners.pop()
         except AttributeError, IndexError:
             return Runner()
+        runner.last_call = None
+        return runner
+
+    def repeat_last_call(self, x: np.ndarray) -> Any:
+        """Its result for `x`, if nothing else has run or changed since. Else None."""
+        try:
+            runner = (runners := self._runners).pop()
+        except AttributeError, IndexError:
+            return None
+        result = runner.last_call and runner.last_call(x)
+        runners.append(runner)
+        return result
 
     def return_runner(self, runner: Runner) -> None:
         object.__setattr__(self, "_runners", [runner])

@@ -1,37 +1,51 @@
-"""Tell quickly that no attribute of some objects has been set, added or removed."""
+"""Tell quickly that no attribute of some objects has been changed, added or removed."""
 
-import itertools
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+_PLAIN = (str, int, float, dict, list, np.dtype)
+
+
+def _equals_only_its_like(value: Any) -> bool:
+    """Whether no other object that `==` accepts would differ in effect. Large arrays make `==` on a container raise."""
+    if isinstance(value, tuple):
+        return all(map(_equals_only_its_like, value))
+    return value.size > 1 if type(value) is np.ndarray else isinstance(value, _PLAIN) or type(value).__eq__ is object.__eq__
 
 
 class Snapshot:
     """It sees into the objects' dicts and lists, but not into their arrays or into other objects."""
 
     def __init__(self, objects: Iterable[Any]) -> None:
-        self._views: list[Any] = []
-        self._containers: set[int] = set()
+        found: dict[int, Any] = {}
+        self._exact: list[tuple[Any, Any, Any]] = []  # each a container, a key and the very object
         self.sees_everything = True  # all attributes are of kinds whose changes it would notice
         for item in objects:
-            self._add(getattr(item, "__dict__", {}))
-        self._seen = list(itertools.chain.from_iterable(self._views))
+            self._add(getattr(item, "__dict__", {}), found)
+        self._containers = list(found.values())
+        self._copies = [container.copy() for container in self._containers]
 
-    def _add(self, container: dict[Any, Any] | list[Any], holds_state: bool = False) -> None:
-        self._containers.add(id(container))
-        self._views += [container.keys(), container.values()] if isinstance(container, dict) else [container]
+    def _add(self, container: dict[Any, Any] | list[Any], found: dict[int, Any], holds_state: bool = False) -> None:
+        found[id(container)] = container
         for name, value in container.items() if isinstance(container, dict) else enumerate(container):
-            if (
-                type(value) in (dict, list)
-                and name not in ("_untrained", "input_names")
-                and id(value) not in self._containers
-            ):
-                self._add(value, holds_state=name in ("own_parameters", "own_buffers"))
+            is_bookkeeping = name in ("_untrained", "input_names")
+            if is_bookkeeping or not _equals_only_its_like(value):
+                self._exact.append((container, name, value))
+            if type(value) in (dict, list) and not is_bookkeeping and id(value) not in found:
+                self._add(value, found, holds_state=name in ("own_parameters", "own_buffers"))
             elif isinstance(value, np.ndarray) and not holds_state:
                 self.sees_everything = False
 
     def holds(self) -> bool:
-        now = list(itertools.chain.from_iterable(self._views))
-        return len(now) == len(self._seen) and all(map(operator.is_, now, self._seen, strict=True))
+        for container, name, value in self._exact:
+            try:
+                if container[name] is not value:
+                    return False
+            except LookupError:
+                return False
+        try:
+            return self._containers == self._copies  # which passes over the same objects at once
+        except Exception:
+            return False

@@ -22,7 +22,6 @@ from ...kernels.runtime.workspace import Workspace, aligned_empty
 from ...tensor.graph import Node
 from .folding import GIVEN, STORED, digest_of
 from .interface import Procedure
-from .one_row import with_row_products
 
 SCRATCH = "scratch"
 
@@ -88,7 +87,7 @@ class Recorder(Workspace):
         self._repetitions: list[Repetition] = []
 
     def record(self, procedure: Procedure, rows: int, outputs: Sequence[Node]) -> None:
-        graph, count = with_row_products(optimized(outputs)), len(procedure.inputs)
+        graph, count = optimized(outputs), len(procedure.inputs)
         given = [
             self._placed(aligned_empty((rows, *x.shape), x.dtype), Address((GIVEN, place)))
             for place, x in enumerate(procedure.arguments)

@@ -82,7 +82,7 @@ def predict(
     is_one_batch = type(x) is np.ndarray and x.ndim and len(x) <= BATCH_ROWS
     if is_one_batch and communicator.size == 1 and out is None and setting is PLAINLY and not model.is_opaque:
         result = model.output(x)
-        if all(y.shape[:1] == x.shape[:1] for y in members(result)):
+        if type(result) is np.ndarray and result.shape[:1] == x.shape[:1]:
             return result
     with communicator.operation("predict", stall_timeout):
         data = communicator.together(lambda: DataSets(x, model=model))
