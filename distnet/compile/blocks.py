@@ -15,13 +15,14 @@ from ..tensor import primitives as p
 from ..tensor.graph import BOOL, Node, Subgraph, ordered
 from .cuts import VIEWS, Cut, Source, block_shape, cuts_of, starts_of, stored
 from .fuse import is_fusable
+from .methods import BFLOAT16, DENSE
 
 _BLOCK_BYTES = 64 << 10  # of a region's largest value
 _SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 16 << 10, 160 << 10
 _LIVE_BYTES = 512 << 10  # of all values of a block that are needed at one time
 _LARGEST_WHOLE_BYTES = 64 << 10  # of what every block reads, such as a weight
 _LARGE_BYTES, _LEAST_PASSED_BYTES = 128 << 10, 512 << 10  # less stays in the cache anyway
-_KERNELS = ("matmul", "contract", "concatenate", "replace", "gather", "cumulate")
+_KERNELS = ("matmul", "contract", "concatenate", "replace", "gather", "cumulate", "spread", "window_sum", "window_max")
 # Every rank must run these in one order, whatever its share of the rows makes of its regions.
 _HAVE_EFFECTS = ("sum_over_ranks", "call", "call_backward", "checked", "scan")
 
@@ -31,6 +32,11 @@ class Blocks(NamedTuple):
 
     bodies: tuple[tuple[Subgraph, int], ...]  # each with its number of blocks
     runs: tuple[int, ...]  # of memory that a block takes of each of those
+
+
+def _is_plain_convolution(node: Node) -> bool:
+    """The other methods prepare their weights at each call, and have blocks of their own."""
+    return node.op.startswith("convolve") and node.setting.name in (DENSE, BFLOAT16)
 
 
 def _bytes(x: Node) -> int:
@@ -54,11 +60,14 @@ class _Region:
         return 0 if start is None else math.prod(node.shape[:start])
 
     def admit(self, node: Node) -> bool:
+        if node.op == "result":  # of a member, which gives none of them outside
+            self.members[node] = Cut(self.units, 0, (0,), (Source(node.inputs[0], 1),))
+            return True
         are_terms = all(x in self.members and x.shape == node.shape and not self.runs(x) for x in node.inputs)
         if node.is_map("add") and are_terms:
             self.members[node] = Cut(self.units, None, (0, 0), ())
             return True
-        is_kernel = node.size and (node.op in _KERNELS or is_fusable(node))
+        is_kernel = node.size and (node.op in _KERNELS or is_fusable(node) or _is_plain_convolution(node))
         return any(self._admit(node, cut) for cut in (cuts_of(node) if is_kernel else ()))
 
     def _admit(self, node: Node, cut: Cut) -> bool:
@@ -114,6 +123,9 @@ def _grown(nodes: Sequence[Node]) -> tuple[_Region, int, set[Node]]:
     for count, node in enumerate(nodes):
         if node.op in VIEWS or not node.inputs:
             continue
+        if node.op == "result" and node.inputs[0] not in region.members:
+            waiting |= {node} if node.inputs[0] in waiting else set()
+            continue
         read, is_large = set(map(stored, node.inputs)), _largest(node) >= _LARGE_BYTES
         follows, has_effect = any(x in region.members for x in read), node.op in _HAVE_EFFECTS
         if not read.isdisjoint(waiting) or (has_effect and has_waiting_effect):
@@ -130,7 +142,7 @@ def _body(region: _Region, taken: int, read: Sequence[Source], results: Sequence
     units, places = region.units, {source: place for place, source in enumerate(read)}
 
     def shape_of(x: Node, start: int | None) -> tuple[int, ...]:
-        return x.shape if start is None else block_shape(x.shape, start, units, taken)
+        return x.shape if start is None or not x.shape else block_shape(x.shape, start, units, taken)
 
     arguments: dict[int, Node] = {}
     made: dict[Any, Node] = {}
@@ -173,8 +185,13 @@ def _replacements(region: _Region, results: list[Node], new: Callable[[Node], No
     return found
 
 
+def _with_results_first(nodes: Sequence[Node]) -> list[Node]:
+    """Each straight after the step that gives it, and so in the same region."""
+    return sorted(nodes, key=lambda node: (node.inputs[0] if node.op == "result" else node).serial)
+
+
 def in_blocks(outputs: Sequence[Node]) -> list[Node]:
-    nodes, made, kept = ordered(outputs), dict[Node, Node](), set(outputs)
+    nodes, made, kept = _with_results_first(ordered(outputs)), dict[Node, Node](), set(outputs)
     if not any(node.op == "scan" or _bytes(node) >= _LARGE_BYTES for node in nodes):
         return list(outputs)
     readers: dict[Node, set[Node | None]] = {node: set() for node in nodes}

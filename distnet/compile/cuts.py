@@ -92,6 +92,9 @@ def _candidates(node: Node) -> Iterator[tuple[int, int | None, Starts | None]]:
         for units in sorted(set(itertools.accumulate(node.shape[start:], operator.mul)), reverse=True):
             yield units, start, starts_of(node, start, units)
 
+    if node.op == "window_max":
+        yield node.inputs[0].shape[0], 0, (0,)
+        return
     long_axes = [axis for axis, size in enumerate(node.shape) if size > 1]
     sums = [way for way in ways_of(node) if way[0] is None and node.inputs[0].shape[way[1][0] or 0] > 1]
     for start in long_axes[:1]:

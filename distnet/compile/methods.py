@@ -1,12 +1,14 @@
 """Choose how each product is computed, and fold the bias and the activation that follow it into it.
 
-A choice follows from the global batch's shapes and from the operations before it: never from a rank's share of the
-rows, from the data or from a timing.
+A choice follows from the global batch's shapes, from the operations before it and from the share of zeros in a sample
+of the data: never from a rank's share of the rows, or from a timing.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..kernels import precision, sparse, winograd
 from ..kernels.winograd_transforms import Scheme
@@ -14,11 +16,15 @@ from ..tensor import loops, windows
 from ..tensor import primitives as p
 from ..tensor.graph import FLOAT32, Node, ordered, rewritten, users_of
 from ..tensor.windows import Margins, Window
+from . import place
 
 DENSE, BFLOAT16, WINOGRAD = "dense", "bfloat16", "Winograd"
 SPARSE_LEFT, SPARSE_RIGHT = "skipping the left operand's zeros", "skipping the right operand's zeros"
 _ACTIVATIONS = ("relu", "leaky_relu", "tanh", "sigmoid")
 _TRANSPOSED_WRITING, _WORTH_TRANSFORMING = 0.8, 0.85
+
+_LEAST_BFLOAT16_DEPTH = 32  # of a convolution; with less, converting costs more than it saves
+_DENSITIES, _LEAST_SAMPLED, _SAMPLED_ROWS, _SAMPLED_COLUMNS = (1 / 16, 1 / 4, 1 / 2, 1.0), 1 << 14, 8, 1024
 
 
 class Method(NamedTuple):
@@ -33,12 +39,34 @@ class Method(NamedTuple):
     scheme: Scheme | None = None  # of Winograd's convolution
 
 
-def densities(nodes: Sequence[Node]) -> dict[Node, float]:
+def density_of(rows: np.ndarray) -> float:
+    """Roughly the share of numbers that are not zero, in one of a few steps, so that like batches share a program."""
+    if rows.size < _LEAST_SAMPLED:
+        return 1.0
+    sample = rows[:: -(-len(rows) // _SAMPLED_ROWS)]
+    sample = sample[:, :: -(-sample[0].size // _SAMPLED_COLUMNS)] if rows.ndim > 1 else sample
+    density = np.count_nonzero(sample != 0) / sample.size
+    return next(step for step in _DENSITIES if density <= 1.25 * step)
+
+
+def _multiplies_data(nodes: Sequence[Node]) -> bool:
+    """Whether a product has no weight in it. Data may hold NaN, which a zero that was skipped would hide."""
+    learned: set[Node] = set()
+    for node in nodes:
+        if (node.op == "input" and node.setting[0] == place.STATE) or not learned.isdisjoint(node.inputs):
+            learned.add(node)
+    return any(node.op == "matmul" and node not in learned for node in nodes)
+
+
+def densities(nodes: Sequence[Node], of_inputs: Mapping[Any, float]) -> dict[Node, float]:
     """The share of each value's elements that are likely not zero."""
     found: dict[Node, float] = {}
+    of_inputs = of_inputs if of_inputs and not _multiplies_data(nodes) else {}
     for node in nodes:
         if node.is_map("relu", "gate"):
             found[node] = 0.5
+        elif node.op == "input":
+            found[node] = of_inputs.get(node.setting, 1.0)
         elif node.op in ("reshape", "transpose", "select") or node.is_map("multiply", "strong_multiply"):
             found[node] = min(found[source] for source in node.inputs)
         elif node.op == "spread" and len(node.inputs) > 1:
@@ -69,6 +97,7 @@ def _convolution_method(node: Node, density: tuple[float, float], bfloat16: bool
         "convolve_to_input": (node, second, first),
         "convolve_to_weight": (first, node, second),
     }[node.op]
+    bfloat16 = bfloat16 and math.prod(weight.shape[:-1]) >= _LEAST_BFLOAT16_DEPTH
     method = Method(BFLOAT16 if bfloat16 else DENSE, density, *node.setting)
     least = precision.COST if bfloat16 else _WORTH_TRANSFORMING
     for scheme in winograd.schemes(window.size, node.op != "convolve") if {*window.stride, *window.dilation} == {1} else ():
@@ -119,9 +148,10 @@ def _finishes(nodes: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, _Fin
     return found
 
 
-def with_methods(outputs: Sequence[Node], bfloat16: bool) -> list[Node]:
+def with_methods(outputs: Sequence[Node], bfloat16: bool, of_inputs: Mapping[Any, float]) -> list[Node]:
+    """`of_inputs` has the densities of some, by label."""
     nodes = ordered(outputs)
-    density, finishes = densities(nodes), _finishes(nodes, outputs)
+    density, finishes = densities(nodes, of_inputs), _finishes(nodes, outputs)
     new: dict[Node, Node] = {}
     padded: dict[tuple[Node, Margins], Node] = {}
 
@@ -149,7 +179,7 @@ def with_methods(outputs: Sequence[Node], bfloat16: bool) -> list[Node]:
         if node.op == "matmul" or node.op.startswith("convolve"):
             return chosen(node)
         if node.op == "scan":
-            return loops.with_body(node, inputs, lambda results: with_methods(results, bfloat16))
+            return loops.with_body(node, inputs, lambda results: with_methods(results, bfloat16, {}))
         return node.with_inputs(inputs)
 
     return rewritten(outputs, choose)

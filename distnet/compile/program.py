@@ -1,6 +1,7 @@
 """The one way from a graph to something that runs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,17 @@ from .simplify import converted_on_loading, simplified
 from .slopes import with_early_slopes
 from .splits import with_parts_apart
 
+LARGE_INPUT_BYTES = 1 << 16
 
-def optimized(outputs: Sequence[Node], bfloat16: bool = False) -> list[Node]:
-    """The passes over the global batch, which give the same graph on any number of ranks."""
-    return with_methods(converted_on_loading(simplified(outputs), lambda label: label[0] == place.DATA), bfloat16)
+
+def optimized(outputs: Sequence[Node], bfloat16: bool = False, densities: Sequence[float] = ()) -> list[Node]:
+    """The passes over the global batch, which give the same graph on any number of ranks.
+
+    `densities` are those of the first data set's arrays. Skipping zeros changes no sum, but would change its precision.
+    """
+    of_inputs = {(place.DATA, 0, number): density for number, density in enumerate(() if bfloat16 else densities)}
+    graph = converted_on_loading(simplified(outputs), lambda label: label[0] == place.DATA)
+    return with_methods(graph, bfloat16, of_inputs)
 
 
 def localized(outputs: Sequence[Node]) -> list[Node]:
@@ -93,6 +101,40 @@ class Program:
         for number, array in enumerate(arrays):
             if (target := self.inputs.get((place.DATA, data_set, number))) is not None:
                 target[...] = array
+
+    def run_on(self, arrays: Sequence[np.ndarray]) -> None:
+        """`load` and `run`. Large arrays that need no conversion are read where they lie."""
+        moves = []
+        for number, array in enumerate(arrays):
+            if (target := self.inputs.get((place.DATA, 0, number))) is None:
+                continue
+            is_alike = (array.shape, array.dtype) == (target.shape, target.dtype) and array.flags.c_contiguous
+            if array.nbytes >= LARGE_INPUT_BYTES and is_alike and array.flags.aligned and self._may_read_elsewhere:
+                moves += [(*each, array.ctypes.data - target.ctypes.data) for each in self._pointers[number]]
+            else:
+                target[...] = array
+        moved = [(words, places, words[places], distance) for words, places, distance in moves]
+        try:
+            for words, places, addresses, distance in moved:
+                words[places] = addresses + distance
+            self.run()
+        finally:
+            for words, places, addresses, _ in moved:
+                words[places] = addresses
+
+    @cached_property
+    def _data(self) -> dict[int, np.ndarray]:
+        return {label[2]: array for label, array in self.inputs.items() if label[:2] == (place.DATA, 0)}
+
+    @cached_property
+    def _may_read_elsewhere(self) -> bool:
+        """Only kernels can be pointed at another array."""
+        is_shown = any(np.may_share_memory(x, y) for x in self._data.values() for y in self.outputs)
+        return not (is_shown or any(tape.calls_python for tape in self.tapes))
+
+    @cached_property
+    def _pointers(self) -> dict[int, list[tuple[np.ndarray, np.ndarray]]]:
+        return {number: [each for tape in self.tapes for each in tape.pointers_into(x)] for number, x in self._data.items()}
 
     def run(self) -> None:
         for tape in self.tapes:

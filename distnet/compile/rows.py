@@ -168,15 +168,7 @@ class _Partition:
         carries, sequences, invariants = loop.parts(list(placements))
         sequences = [WHOLE if isinstance(each, Split) and each.axis == 0 else each for each in sequences]
         for rounds_left in reversed(range(loop.carries + 2)):
-            inner = _Partition(self._shares)
-            for argument, placement in zip(
-                body.arguments, (*carries, *(_moved(each, -1) for each in sequences), *invariants), strict=True
-            ):
-                shape = self.local_shape(argument.shape, placement)
-                inner.settle(argument, placement, p.argument(argument.setting, shape, argument.dtype))
-            for each in ordered(body.results):
-                if each.op != "argument":
-                    inner.visit(each)
+            inner = _through(body, (*carries, *(_moved(each, -1) for each in sequences), *invariants), self._shares)
             left = [inner.placements[result] for result in body.results[: loop.carries]]
             settled = [new if old == WHOLE else old for old, new in zip(carries, left, strict=True)]
             if settled == carries or not rounds_left:
@@ -187,6 +179,23 @@ class _Partition:
         local = loop._replace(body=Subgraph(tuple(map(inner.get, body.arguments)), results))
         inputs = tuple(map(self.get, node.inputs, (*carries, *sequences, *invariants), strict=True))
         return (*carries, *(_moved(each, 1) for each in wanted[loop.carries :])), Node("scan", inputs, local, (), BOOL)
+
+
+def _through(body: Subgraph, placements: Sequence[Placement], shares: Sequence[Share]) -> _Partition:
+    inner = _Partition(shares)
+    for argument, placement in zip(body.arguments, placements, strict=True):
+        shape = inner.local_shape(argument.shape, placement)
+        inner.settle(argument, placement, p.argument(argument.setting, shape, argument.dtype))
+    for node in ordered(body.results):
+        if node.op != "argument":
+            inner.visit(node)
+    return inner
+
+
+def body_for_share(body: Subgraph, are_split: Sequence[bool], share: Share) -> Subgraph:
+    """For results whose first axis follows the rows, as that of some arguments does."""
+    inner = _through(body, [Split(0) if is_split else WHOLE for is_split in are_split], [share])
+    return Subgraph(tuple(map(inner.get, body.arguments)), tuple(inner.get(x, Split(0)) for x in body.results))
 
 
 def _moved(placement: Placement, by: int) -> Placement:

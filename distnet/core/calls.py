@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..compile import place
-from ..compile.program import Program
+from ..compile.methods import density_of
+from ..compile.program import LARGE_INPUT_BYTES, Program
 from ..compile.rows import PARTIAL, Placement, Split
 from ..tensor import primitives as p
 from ..tensor.array import Array
@@ -85,7 +86,7 @@ def _repeater(program: Program, guard: Guard, like: np.ndarray) -> Callable[[np.
         replay()
         return result.copy() if probes == seen else None
 
-    return None if target is None else repeat
+    return None if target is None or like.nbytes >= LARGE_INPUT_BYTES else repeat
 
 
 def output(function: Any, data: Any, options: Options = None) -> Batch:
@@ -93,12 +94,13 @@ def output(function: Any, data: Any, options: Options = None) -> Batch:
         return result
     x = numeric_batch(data, "x")
     arrays, is_tuple = members(x), isinstance(x, tuple)
-    key = "output", is_tuple, bool(options), key_of(arrays)
+    densities = (density_of(arrays[0]),)
+    key = "output", is_tuple, bool(options), key_of(arrays), densities
 
     def work(runner: Runner) -> Batch:
         if not (traced := runner.cached(key)):
             build = output_build(function, is_tuple, not options, options)
-            traced = runner.traced(key, Request(function, [Rows(len(arrays[0]), arrays)], build, is_known_by_key=not options))
+            traced = runner.traced(key, Request(function, [Rows(len(arrays[0]), arrays)], build, densities=densities, is_known_by_key=not options))
         note_inner_layer(traced.compiled)
         if not _runs_whole(traced, arrays):
             results = _in_blocks(runner, traced, arrays)

@@ -48,6 +48,7 @@ class Request:
     build: Build
     mode: Mode = Mode()  # noqa: RUF009  (a tuple)
     holders: Sequence[Any] = ()
+    densities: tuple[float, ...] = ()  # of the first data set's arrays
     is_known_by_key: bool = True  # else `build` has arguments of the user's, which may differ from call to call
 
 
@@ -146,14 +147,14 @@ class Runner:
         surroundings = self._surroundings(key, request)
         trace = self._new_trace(request, self.inputs_of(request) if is_eager() and is_whole else None, False)
         outputs, placements, form = _built(trace, request)
-        identity = signature(outputs), tuple(placements), trace.rows
+        identity = signature(outputs), tuple(placements), trace.rows, request.densities
         compiled = self._compiled.pop(identity, None)
         if trace.runs_users_code and compiled not in self._checked:
             self._require_repeatable(request, trace, outputs)
         if compiled is None:
             if len(self._compiled) >= _MOST_GRAPHS:
                 self.forget()
-            compiled = Compiled(optimized(outputs, self._bfloat16), placements, trace.rows, trace.state)
+            compiled = Compiled(optimized(outputs, self._bfloat16, request.densities), placements, trace.rows, trace.state)
         self._compiled[identity] = compiled
         self._checked.add(compiled)
         snapshot = None
@@ -205,8 +206,7 @@ class Runner:
     ) -> list[np.ndarray]:
         """The outputs, in scratch memory that the next run overwrites."""
         program = self.program(traced, own, hooks)
-        program.load(arrays)
-        program.run()
+        program.run_on(arrays)
         return program.outputs
 
     def run_block(self, traced: Traced, arrays: Sequence[np.ndarray], offset: int) -> list[np.ndarray]:

@@ -26,7 +26,7 @@ from .runtime.tracing import (
 )
 from .vectors import Count, chunks, lane_numbers, lanes, load, minimum, stack_array, store, transpose
 
-_SPLIT_DEPTH, _MOST_SPLITS, _SPLIT_OUTPUT = 2048, 32, 1 << 16
+SPLIT_DEPTH, _MOST_SPLITS, _SPLIT_OUTPUT = 2048, 32, 1 << 16
 
 
 def transpose_square(
@@ -123,7 +123,7 @@ def partial_sums(out: np.ndarray, depth: int) -> np.ndarray:
 
     It is cut by its shape alone, so threads never change the rounding.
     """
-    splits = min(depth // _SPLIT_DEPTH, _MOST_SPLITS) if out.size <= _SPLIT_OUTPUT else 1
+    splits = min(depth // SPLIT_DEPTH, _MOST_SPLITS) if out.size <= _SPLIT_OUTPUT else 1
     return empty((splits, *out.shape), out.dtype) if splits > 1 else out[None]
 
 

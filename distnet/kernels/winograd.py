@@ -24,7 +24,7 @@ from .winograd_transforms import Images, Points, Scheme
 
 _BLOCK_BYTES, _FEWEST_ROWS, _MOST_ROWS, _MOST_PLANES = 384 << 10, 30, 120, 10
 _ROWS_IN_SPLIT, _MOST_SPLITS = 512, 16
-_TRANSFORM_COST, _KERNEL_COST = 2.5, 6  # of one number of a point, in multiplications for each pixel of a patch's side
+_TRANSFORM_COST, _KERNEL_COST = 2.5, 20  # of one number of a point, in multiplications for each pixel of a patch's side
 
 
 def cost(scheme: Scheme, output: tuple[int, ...], kernel: tuple[int, ...]) -> float:

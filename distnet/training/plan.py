@@ -4,6 +4,9 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from ..compile.methods import density_of
 from ..core.arguments import flag, whole_number
 from ..core.arrays import is_several
 from ..core.settings import describe
@@ -93,6 +96,13 @@ class Plan:
     @property
     def epoch_rows(self) -> int:
         return self.data.sets[self.lead].rows
+
+    @property
+    def densities(self) -> tuple[float, ...]:
+        """Of the first set's inputs, where all ranks have them in memory and no transform changes them."""
+        dataset = self.data.sets[0]
+        inputs = () if dataset.is_local or self.transform else dataset.in_memory()[: dataset.input_count]
+        return tuple(1.0 if array is None else density_of(np.asarray(array)) for array in inputs)
 
     @property
     def figures(self) -> tuple[str, ...]:

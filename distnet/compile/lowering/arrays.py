@@ -1,5 +1,6 @@
 """Leaves, views, and the steps that move elements."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from ...tensor.evaluator import MEANINGS
 from ...tensor.graph import Node
 from .formulas import copy
 from .machine import LOWERINGS, Machine, lowers, parts_of
+
+_FEW_ELEMENTS = 1 << 14
 
 LOWERINGS["input"] = lambda machine, node: machine.inputs[node.setting]
 LOWERINGS["argument"] = lambda machine, node: machine.arguments[node.setting]
@@ -33,8 +36,8 @@ def _reshape(machine: Machine, node: Node, x: np.ndarray) -> np.ndarray:
 
 
 def _outside(ranges: p.Ranges, shape: tuple[int, ...]) -> list[tuple[Any, ...]]:
-    """Indices that together cover all that `ranges` leave out."""
-    if any(each is not None and (each.step != 1 or not each) for each in ranges):
+    """Indices that together cover all that `ranges` leave out. Thin margins are slow, so a small array is one."""
+    if math.prod(shape) <= _FEW_ELEMENTS or any(each is not None and (each.step != 1 or not each) for each in ranges):
         return [(...,)]
     margins = (
         (*(slice(None),) * axis, edge)

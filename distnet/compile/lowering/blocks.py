@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...kernels.fetching import announce
-from ...kernels.runtime.tape import empty, spread_out
+from ...kernels.runtime.tape import empty, repeated, spread_out, threads_at_hand
 from ...tensor.graph import Node
 from .formulas import copied
 from .machine import Machine, contiguous, lowers
@@ -31,7 +31,8 @@ def _blocks(machine: Machine, node: Node, *arrays: np.ndarray) -> list[np.ndarra
             views.append(remaining[place][:, :length].reshape(like.shape, copy=False))
             moving.append((views[-1], length * like.dtype.itemsize))
             remaining[place] = remaining[place][:, count * length :]
-        with spread_out(count, moving):
+        # Where most threads would get no block, they share each kernel instead, which gives the same bits.
+        with (spread_out if 2 * count >= threads_at_hand() else repeated)(count, moving):
             arguments, coming = [*views[:cut], *whole], announce(moving[:cut], count)
             Machine(machine.inputs, machine.hooks, arguments, panels, coming).run(body.results, views[cut:])
     return results

@@ -27,7 +27,8 @@ def _convolve(machine: Machine, node: Node, x: np.ndarray, weight: np.ndarray, *
     finish = finish_of(method, extras)
     if method.name == WINOGRAD:
         return winograd.convolve(method.scheme, x, weight, [before for before, _ in method.margins], out, **finish)
-    return product(patches(in_precision(method, x, -1), method.window), in_precision(method, weight, -2), out, **finish)
+    left, right = patches(in_precision(method, x, -1), method.window), in_precision(method, weight, -2)
+    return product(left, right, out, coming=machine.coming, **finish)
 
 
 @lowers("convolve_to_weight")

@@ -10,6 +10,7 @@ from .launch import HEADER_WORDS, NEXT, Kernel
 from .tracing import INDEX, Pointer, Value, loop, where
 
 OWN_ADDRESS = HEADER_WORDS  # the word of an `advance` record that its tape points at the record itself
+TURN = OWN_ADDRESS + 1
 
 
 @Kernel

@@ -11,13 +11,14 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
 from . import threads
 from .cache import Code
 from .launch import NEXT, Kernel, linked, on_this_thread
 from .processor import LINE_BYTES
-from .repetition import OWN_ADDRESS, Repetition, advance
+from .repetition import OWN_ADDRESS, TURN, Repetition, advance
 from .spreading import Scratch, spread
 from .workspace import Workspace, aligned_empty
 
@@ -57,10 +58,13 @@ class Tape:
         self._workspace = workspace
         self._steps: list[Callable[[], object]] = []
         self._kept: list[np.ndarray] = []
+        self._recordings: list[tuple[np.ndarray, list[int]]] = []  # the words, and the places of their pointers
+        self.calls_python = False
         # The recording in progress.
         self._words: list[int | Code] = []
         self._entries: list[_Entry] = []
-        self._own_addresses: list[int] = []
+        self._own_addresses: list[int] = []  # places of words that point at words, by their offset so far
+        self._pointers: list[int] = []  # places of words that point at arrays
         self._repetitions: list[Repetition] = []
         self._scratch: Scratch | None = None
 
@@ -72,26 +76,40 @@ class Tape:
                 yield
             words = np.frombuffer(linked(self._words), np.int64).copy()
             words[self._own_addresses] += words.ctypes.data
+            self._recordings.append((words, self._pointers))
             self._steps += [_step(entry, words) for entry in self._entries]
         finally:
-            self._words, self._entries, self._own_addresses = [], [], []
+            self._words, self._entries, self._own_addresses, self._pointers = [], [], [], []
+
+    @property
+    def is_spreading(self) -> bool:
+        return self._scratch is not None
 
     def replay(self) -> None:
         for step in self._steps:
             step()
 
+    def pointers_into(self, array: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Words, and places among them. Adding a distance to those has the kernels read another such array."""
+        low, high = byte_bounds(array)
+        for words, pointers in self._recordings:
+            places = np.array(pointers, np.int64)
+            yield words, places[(low <= words[places]) & (words[places] < high)]
+
     def add_record(self, words: list[int | Code], arrays: dict[int, np.ndarray], is_parallel: bool) -> None:
         self._add(self._write(words, arrays, is_parallel))
 
     def add_host_call(self, function: Callable[[], object]) -> None:
+        self.calls_python = True
         self._add(function)
 
     def _write(self, words: list[int | Code], arrays: dict[int, np.ndarray], is_parallel: bool) -> _Span:
         start = len(self._words)
         self._words += words
-        if scratch := self._scratch:
-            arrays = {place: array for place, array in arrays.items() if not scratch.note(start + place, array)}
-        self._kept += [array for array in arrays.values() if not self._workspace.holds(array)]
+        for place, array in arrays.items():
+            if not (self._scratch and self._scratch.note(start + place, array)):
+                self._pointers.append(start + place)
+                self._kept += [] if self._workspace.holds(array) else [array]
         for repetition in self._repetitions:
             for place, array in arrays.items():
                 repetition.note(start + place, array)
@@ -142,7 +160,8 @@ class Tape:
         first = -(-8 * length // LINE_BYTES) * LINE_BYTES  # of the scratch memory, which follows the records
         room = self._workspace.empty((threads_used, (first + scratch.size) // 8), np.int64)
         moves = np.array([(place - start, stride) for place, stride in repetition.moves], np.int64)
-        places = np.array([(place - start, first + offset) for place, offset in scratch.places], np.int64)
+        inner = [(place - start, self._words[place] - 8 * start) for place in self._own_addresses if place >= start]  # type: ignore[operator]
+        places = np.array([(place - start, first + offset) for place, offset in scratch.places] + inner, np.int64)
         self._words[here:start] = record(length, moves, places, room)[0]
         self._words[here + NEXT] = len(self._words) - here
         self._own_addresses.append(here + OWN_ADDRESS)
@@ -151,6 +170,7 @@ class Tape:
 
     def _erase_from(self, start: int) -> None:
         del self._words[start:]
+        self._pointers = [place for place in self._pointers if place < start]
         self._own_addresses = [place for place in self._own_addresses if place < start]
         for repetition in self._repetitions:
             repetition.moves = [move for move in repetition.moves if move[0] < start]
@@ -162,6 +182,11 @@ class Tape:
         words, arrays = advance.record(arguments, 1)
         words[-2:] = native_body.start - here if native_body else words[NEXT], words[NEXT]
         self._own_addresses.append(here + OWN_ADDRESS)
+        if self._scratch:  # each thread counts its own turns, in one more word of its copy of the record
+            self._own_addresses.append(here + TURN)
+            words[TURN], words[NEXT], words[-1] = 8 * (here + len(words)), len(words) + 1, len(words) + 1
+            words.append(0)
+            del arrays[TURN]
         return self._write(words, arrays, False)
 
 
@@ -232,8 +257,13 @@ def repeated(count: int, moving: Sequence[tuple[np.ndarray, int]] = ()) -> Itera
     leases.clear()
 
 
+def threads_at_hand() -> int:
+    """How many threads a `spread_out` block would get here."""
+    return threads.thread_count() if isinstance(_current.tape, Tape) and not _current.tape.is_spreading else 1
+
+
 def spread_out(count: int, moving: Sequence[tuple[np.ndarray, int]]) -> AbstractContextManager[None]:
-    """Like `repeated`, for turns that may run side by side. The block may hold nothing but kernels."""
+    """Like `repeated`, for turns that may run side by side. The block may hold no host call."""
     if not isinstance(_current.tape, Tape) or _current.run:
         raise RuntimeError("spread_out() works only inside Tape.recording(run=False)")
     return _current.tape.spreading(Repetition(count, moving))

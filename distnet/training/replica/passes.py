@@ -1,6 +1,7 @@
 """Forward and backward over this rank's rows of a batch, into the strategy's buffers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from time import perf_counter
 from typing import Any
@@ -130,7 +131,8 @@ class Passes:
         self._arrays: list[int] = []
         self._ready: dict[Any, tuple[Traced, Pass, Gathering]] = {}
 
-    def begin_run(self, cost: Cost, profile: Profile, seed: int) -> None:
+    def begin_run(self, cost: Cost, profile: Profile, seed: int, densities: tuple[float, ...]) -> None:
+        self._densities = densities
         self._cost, self._profile, self._key, self._is_eager = cost, profile, derive_key("layers", seed), is_eager()
         with cost.runner() as checked:  # the checks before training have run any opaque layers
             self.runner.notes = checked.notes
@@ -182,7 +184,7 @@ class Passes:
             outputs = (*sums, *(accumulated(gradients, len(sums)) if adds else gradients))
             return [(node, PARTIAL) for node in outputs], tuple(found.terms)
 
-        return self._cost.request(rows, build, _TRAINING)
+        return replace(self._cost.request(rows, build, _TRAINING), densities=self._densities)
 
     def _rows(self, data: DataSets, parts: Sequence[Part], are_all: bool) -> list[Rows]:
         read = partial(all_rows_of, communicator=self.strategy.communicator) if are_all else rows_of

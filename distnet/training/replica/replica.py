@@ -39,12 +39,13 @@ class Replica:
     """Every method but `advance` and `store` belongs inside an operation that all ranks are in.
 
     With `defers_model`, and no Python that could look at the model, steps work on the flat weights
-    alone and the model's arrays catch up at `store`.
+    alone and the model's arrays catch up at `store`. `densities` are those of the inputs, the same on every rank.
     """
 
     def __init__(
-        self, cost: Cost, optimizer: Optimizer, communicator: Communicator, settings: StepSettings, defers_model: bool
+        self, cost: Cost, optimizer: Optimizer, communicator: Communicator, settings: StepSettings, defers_model: bool, densities: tuple[float, ...] = ()
     ) -> None:
+        self._densities = densities
         self.cost, self.optimizer, self.communicator, self._settings = cost, optimizer, communicator, settings
         self.profile, self._may_defer, self._is_ahead_of_model = Profile(), defers_model, False
         self._bfloat16, self.averaging = False, Averaging(self)
@@ -65,7 +66,7 @@ class Replica:
         self.passes = spare.take(self.cost, self._buffers_form, self.communicator) or Passes(
             strategies.choose(self.communicator, layout, options), self._bfloat16
         )
-        self.passes.begin_run(self.cost, self.profile, settings.seed)
+        self.passes.begin_run(self.cost, self.profile, settings.seed, self._densities)
         self.strategy = self.passes.strategy
         self.strategy.layout = layout
         self.shares = Shares(self.cost, self.optimizer, self.strategy, self)
