@@ -21,7 +21,7 @@ from . import peak
 from .contenders.distnet_models import build
 from .workloads import WORKLOADS
 
-_NO_WORK = ("input", "argument", "literal", "table", "result", "transpose", "select", "broadcast", "by_rows")
+_NO_WORK = ("input", "argument", "literal", "table", "result", "transpose", "select", "broadcast")
 _MOST_STEPS = 100_000
 
 

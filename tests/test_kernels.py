@@ -343,17 +343,13 @@ def test_pooling(images, places, taps, channels, dtype, team, seed):
 
 
 @given(sizes, sizes, st.sampled_from(["uint8", "int16", "int64", "float32", "float64"]), teams, seeds)
-def test_taking_and_adding_rows(count, columns, kind, team, seed):
+def test_taking_rows(count, columns, kind, team, seed):
     random = np.random.default_rng(seed)
     table = guarded(random.integers(0 if kind == "uint8" else -255, 256, (22, columns)).astype(kind))[1::2]
     numbers, taken = guarded(random.integers(11, size=count)), guarded(np.ones((count, columns), np.float32))
-    sums, expected = guarded(np.ones(table.shape, np.float32)), np.ones(table.shape)
     with threads(team):
         lookup.take_rows(table, numbers, taken)
-        lookup.add_rows(sums, numbers, taken)
-    np.add.at(expected, numbers, table[numbers])
     assert np.array_equal(taken, table[numbers])
-    assert np.array_equal(sums, expected)
 
 
 @given(sizes | st.just(30_001), teams, seeds)

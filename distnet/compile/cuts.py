@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..tensor.graph import Node, Shape
 from .row_axes import Way, ways_of
 
-VIEWS = ("reshape", "transpose", "select", "broadcast", "by_rows")
+VIEWS = ("reshape", "transpose", "select", "broadcast")
 type Starts = tuple[int | None, ...]  # for each input, the axis at which its cut starts, or None for all of it
 
 
@@ -69,7 +69,7 @@ def _joined(node: Node, ways: Sequence[Way | None], units: int) -> Starts | None
 
 def starts_of(node: Node, start: int, units: int) -> Starts | None:
     """For a result that is cut from the axis `start` on."""
-    if node.op in ("reshape", "by_rows"):
+    if node.op == "reshape":
         shape, before = node.inputs[0].shape, math.prod(node.shape[:start])
         return next(((axis,) for axis in range(len(shape)) if math.prod(shape[:axis]) == before), None)
     by_axis = {way[0]: way for way in ways_of(node)}

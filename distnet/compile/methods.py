@@ -100,7 +100,9 @@ def _convolution_method(node: Node, density: tuple[float, float], bfloat16: bool
     bfloat16 = bfloat16 and math.prod(weight.shape[:-1]) >= _LEAST_BFLOAT16_DEPTH
     method = Method(BFLOAT16 if bfloat16 else DENSE, density, *node.setting)
     least = precision.COST if bfloat16 else _WORTH_TRANSFORMING
-    for scheme in winograd.schemes(window.size, node.op != "convolve") if {*window.stride, *window.dilation} == {1} else ():
+    for scheme in (
+        winograd.schemes(window.size, node.op != "convolve") if {*window.stride, *window.dilation} == {1} else ()
+    ):
         if (cost := winograd.cost(scheme, y.shape, weight.shape)) < least:
             method, least = method._replace(name=WINOGRAD, scheme=scheme), cost
     if node.op != "convolve":

@@ -1,11 +1,12 @@
 """The one way from a graph to something that runs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
+from ..kernels.runtime.redirection import Redirection, can_stand_for
 from ..kernels.runtime.tape import Tape, empty
 from ..kernels.runtime.workspace import Workspace, aligned_zeros
 from ..tensor import loops
@@ -19,8 +20,6 @@ from .recompute import recomputed
 from .simplify import converted_on_loading, simplified
 from .slopes import with_early_slopes
 from .splits import with_parts_apart
-
-LARGE_INPUT_BYTES = 1 << 16
 
 
 def optimized(outputs: Sequence[Node], bfloat16: bool = False, densities: Sequence[float] = ()) -> list[Node]:
@@ -36,11 +35,12 @@ def optimized(outputs: Sequence[Node], bfloat16: bool = False, densities: Sequen
 def localized(outputs: Sequence[Node]) -> list[Node]:
     """The passes over one rank's share."""
 
-    def in_scans(node: Node, inputs: tuple[Node, ...]) -> Node:
-        return loops.with_body(node, inputs, localized) if node.op == "scan" else node.with_inputs(inputs)
+    def unmarked(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node.op == "scan":
+            return loops.with_body(node, inputs, localized)
+        return inputs[0] if node.op == "by_rows" else node.with_inputs(inputs)
 
-    if any(node.op == "scan" for node in ordered(outputs)):
-        outputs = rewritten(outputs, in_scans)
+    outputs = rewritten(outputs, unmarked)
     return recomputed(with_early_slopes(with_parts_apart(with_contractions(outputs))))
 
 
@@ -73,7 +73,8 @@ class Program:
         self.tapes: list[Tape] = []
         self._constants: Mapping[Any, Any] | None = None
         machine = Machine(self.inputs, hooks or Hooks())
-        progress = machine.lower(in_blocks(localized(graph)), destinations or (None,) * len(graph))
+        destinations = destinations or [None if x.dtype == object else workspace.empty(x.shape, x.dtype) for x in graph]
+        progress = machine.lower(in_blocks(localized(graph)), destinations)
         is_cut = True
         while is_cut:
             self.tapes.append(Tape(workspace))
@@ -82,6 +83,7 @@ class Program:
                     self._allocate(graph)
                 is_cut = any(on_output(output) if on_output else False for output in progress)
         self.outputs: list[np.ndarray] = machine.results
+        self._redirection = None if any(tape.calls_python for tape in self.tapes) else Redirection(self.tapes)
 
     def _allocate(self, graph: Sequence[Node]) -> None:
         for leaf in (leaf for leaf in leaves(graph) if leaf.setting not in self.inputs):
@@ -102,39 +104,22 @@ class Program:
             if (target := self.inputs.get((place.DATA, data_set, number))) is not None:
                 target[...] = array
 
-    def run_on(self, arrays: Sequence[np.ndarray]) -> None:
-        """`load` and `run`. Large arrays that need no conversion are read where they lie."""
-        moves = []
+    def run_on(self, arrays: Sequence[np.ndarray], results: Sequence[np.ndarray] = ()) -> None:
+        """`load`, `run`, and copy the outputs to any `results`. Large arrays are used where they lie, if they can be."""
+        direct, later = [], []
         for number, array in enumerate(arrays):
             if (target := self.inputs.get((place.DATA, 0, number))) is None:
                 continue
-            is_alike = (array.shape, array.dtype) == (target.shape, target.dtype) and array.flags.c_contiguous
-            if array.nbytes >= LARGE_INPUT_BYTES and is_alike and array.flags.aligned and self._may_read_elsewhere:
-                moves += [(*each, array.ctypes.data - target.ctypes.data) for each in self._pointers[number]]
+            if self._redirection and can_stand_for(array, target):
+                direct.append((array, target))
             else:
                 target[...] = array
-        moved = [(words, places, words[places], distance) for words, places, distance in moves]
-        try:
-            for words, places, addresses, distance in moved:
-                words[places] = addresses + distance
+        for pair in zip(results, self.outputs, strict=False):
+            (direct if self._redirection and can_stand_for(*pair) else later).append(pair)
+        with self._redirection.using(direct) if self._redirection and direct else nullcontext():
             self.run()
-        finally:
-            for words, places, addresses, _ in moved:
-                words[places] = addresses
-
-    @cached_property
-    def _data(self) -> dict[int, np.ndarray]:
-        return {label[2]: array for label, array in self.inputs.items() if label[:2] == (place.DATA, 0)}
-
-    @cached_property
-    def _may_read_elsewhere(self) -> bool:
-        """Only kernels can be pointed at another array."""
-        is_shown = any(np.may_share_memory(x, y) for x in self._data.values() for y in self.outputs)
-        return not (is_shown or any(tape.calls_python for tape in self.tapes))
-
-    @cached_property
-    def _pointers(self) -> dict[int, list[tuple[np.ndarray, np.ndarray]]]:
-        return {number: [each for tape in self.tapes for each in tape.pointers_into(x)] for number, x in self._data.items()}
+        for result, output in later:
+            result[...] = output
 
     def run(self) -> None:
         for tape in self.tapes:

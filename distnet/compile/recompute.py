@@ -6,10 +6,11 @@ A loop then reads the value's one large source, which is mostly kept anyway, and
 from collections.abc import Sequence
 
 from ..tensor.graph import Node, ordered, users_of
+from .cuts import VIEWS
 from .fuse import is_fusable
 
 _CHEAP = ("add", "subtract", "multiply", "strong_multiply", "negative", "square", "absolute", "cast", "where", "relu")
-_NO_WORK = ("input", "argument", "literal", "table", "reshape", "transpose", "broadcast", "select", "by_rows", "result")
+_NO_WORK = ("input", "argument", "literal", "table", "result", *VIEWS)
 _MOST_OPERATIONS = 6
 
 

@@ -120,6 +120,15 @@ def _transpose_operands(node: Node) -> Node | None:
     return p.transpose(turned, [{last: last - 1, last - 1: last}.get(axis, axis) for axis in node.setting])
 
 
+def _transpose_terms(node: Node) -> Node | None:
+    """The same for a sum of such gradients."""
+    (x,) = node.inputs
+    is_sum = x.is_map("add") and node.ndim == 2 and all(term.shape == x.shape for term in x.inputs)
+    if is_sum and any(term.op == "matmul" and term.inputs[0].op == "transpose" for term in x.inputs):
+        return p.add(*map(p.swap_last_axes, x.inputs))
+    return None
+
+
 def _broadcast_once(node: Node) -> Node | None:
     (x,) = node.inputs
     return p.broadcast(x.inputs[0], node.shape) if x.op == "broadcast" else None
@@ -135,7 +144,7 @@ REWRITES: dict[str, tuple[Callable[[Node], Node | None], ...]] = {
     "map": (_drop_marks, _broadcast_last, _fold_literals, _cast_once, _gate_before_spreading, slopes.common_gradient),
     "reduce": (_reduce_less, _sum_before_spreading),
     "reshape": (_reshape_once,),
-    "transpose": (_same_filling, _transpose_once, _transpose_operands),
+    "transpose": (_same_filling, _transpose_once, _transpose_operands, _transpose_terms),
     "broadcast": (_broadcast_once,),
     "select": (_same_filling, _select_replaced),
     "matmul": (narrow.short_sum, narrow.one_column),

@@ -11,7 +11,9 @@ def with_parts_apart(outputs: Sequence[Node]) -> list[Node]:
     split = {
         node
         for node, parts in users.items()
-        if node.op == "map" and node not in outputs and all(x.shape == node.shape and x.op != "map" for x in node.inputs)
+        if node.op == "map"
+        and node not in outputs
+        and all(x.shape == node.shape and x.op != "map" for x in node.inputs)
         if all(part.op == "select" for part in parts) and sum(part.size for part in parts) <= node.size
     }
 

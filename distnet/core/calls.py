@@ -9,8 +9,10 @@ import numpy as np
 
 from ..compile import place
 from ..compile.methods import density_of
-from ..compile.program import LARGE_INPUT_BYTES, Program
+from ..compile.program import Program
 from ..compile.rows import PARTIAL, Placement, Split
+from ..kernels.runtime.redirection import LEAST_BYTES
+from ..kernels.runtime.workspace import aligned_empty
 from ..tensor import primitives as p
 from ..tensor.array import Array
 from ..tensor.graph import Node, ordered, users_of
@@ -64,12 +66,9 @@ def _runs_whole(traced: Traced, arrays: Sequence[np.ndarray]) -> bool:
 
 def _in_blocks(runner: Runner, traced: Traced, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     compiled, rows = traced.compiled, len(arrays[0])
-    results = [np.empty(node.shape, node.dtype) for node in compiled.graph]
+    results = [aligned_empty(node.shape, node.dtype) for node in compiled.graph]
     for block in blocks(0, rows, compiled.block_rows):
-        for result, part in zip(
-            results, runner.run_block(traced, [x[block] for x in arrays], block.start), strict=True
-        ):
-            result[block] = part
+        runner.run_block(traced, [x[block] for x in arrays], block.start, [result[block] for result in results])
     return results
 
 
@@ -86,7 +85,7 @@ def _repeater(program: Program, guard: Guard, like: np.ndarray) -> Callable[[np.
         replay()
         return result.copy() if probes == seen else None
 
-    return None if target is None or like.nbytes >= LARGE_INPUT_BYTES else repeat
+    return None if target is None or max(like.nbytes, result.nbytes) >= LEAST_BYTES else repeat
 
 
 def output(function: Any, data: Any, options: Options = None) -> Batch:
@@ -100,7 +99,12 @@ def output(function: Any, data: Any, options: Options = None) -> Batch:
     def work(runner: Runner) -> Batch:
         if not (traced := runner.cached(key)):
             build = output_build(function, is_tuple, not options, options)
-            traced = runner.traced(key, Request(function, [Rows(len(arrays[0]), arrays)], build, densities=densities, is_known_by_key=not options))
+            traced = runner.traced(
+                key,
+                Request(
+                    function, [Rows(len(arrays[0]), arrays)], build, densities=densities, is_known_by_key=not options
+                ),
+            )
         note_inner_layer(traced.compiled)
         if not _runs_whole(traced, arrays):
             results = _in_blocks(runner, traced, arrays)

@@ -12,7 +12,7 @@ from ..compile.rows import Placement, Share, mixes_rows, partitioned
 from ..tensor.graph import Node, ordered
 from .snapshot import Snapshot
 
-_BLOCK_BYTES, _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 1 << 21, 2, 1024
+_BLOCK_BYTES, _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 1 << 22, 2, 1 << 16
 
 
 @dataclass(eq=False)

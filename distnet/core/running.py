@@ -154,7 +154,9 @@ class Runner:
         if compiled is None:
             if len(self._compiled) >= _MOST_GRAPHS:
                 self.forget()
-            compiled = Compiled(optimized(outputs, self._bfloat16, request.densities), placements, trace.rows, trace.state)
+            compiled = Compiled(
+                optimized(outputs, self._bfloat16, request.densities), placements, trace.rows, trace.state
+            )
         self._compiled[identity] = compiled
         self._checked.add(compiled)
         snapshot = None
@@ -209,18 +211,22 @@ class Runner:
         program.run_on(arrays)
         return program.outputs
 
-    def run_block(self, traced: Traced, arrays: Sequence[np.ndarray], offset: int) -> list[np.ndarray]:
-        """The same for the rows from `offset` on, of a graph that does not mix them."""
+    def run_block(
+        self, traced: Traced, arrays: Sequence[np.ndarray], offset: int, results: Sequence[np.ndarray]
+    ) -> None:
+        """Fill `results` for the rows from `offset` on, of a graph that does not mix them."""
         own = len(arrays[0])
         self.place.set_run(0, offset == 0)
         self.place.set_rows(0, offset)
-        return self.run(traced, arrays, None if own == traced.compiled.rows[0] else own)
+        self.program(traced, None if own == traced.compiled.rows[0] else own).run_on(arrays, results)
 
     def results(self, traced: Traced, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The outputs for all rows, in new arrays. Large ones are not copied, and their scratch memory is not kept."""
         compiled = traced.compiled
         if is_small(traced, arrays):
-            return [output.copy() for output in self.run(traced, arrays)]
+            results = [np.empty(node.shape, node.dtype) for node in compiled.graph]
+            self.program(traced).run_on(arrays, results)
+            return results
         given = compiled.state | self.place.inputs
         for leaf in leaves(compiled.graph):
             if leaf.setting[0] == place.DATA:

@@ -12,7 +12,11 @@ def _equals_only_its_like(value: Any) -> bool:
     """Whether no other object that `==` accepts would differ in effect. Large arrays make `==` on a container raise."""
     if isinstance(value, tuple):
         return all(map(_equals_only_its_like, value))
-    return value.size > 1 if type(value) is np.ndarray else isinstance(value, _PLAIN) or type(value).__eq__ is object.__eq__
+    return (
+        value.size > 1
+        if type(value) is np.ndarray
+        else isinstance(value, _PLAIN) or type(value).__eq__ is object.__eq__
+    )
 
 
 class Snapshot:

@@ -29,7 +29,16 @@ _BUILT_IN = "abs all any bool dict divmod enumerate float int isinstance len lis
 _BUILT_IN += " slice sorted sum super tuple zip AssertionError NotImplementedError RuntimeError TypeError ValueError"
 _OF_NUMPY = "arange array asarray eye full identity linspace ndarray ones tri zeros float32 float64 int64 complex64"
 _STATE = ("own_parameters", "own_buffers")
-_NEVER_CALLED = ("__init__", "__new__", "__post_init__", "__repr__", "__eq__", "__hash__", "__replace__", "__annotate_func__")
+_NEVER_CALLED = (
+    "__init__",
+    "__new__",
+    "__post_init__",
+    "__repr__",
+    "__eq__",
+    "__hash__",
+    "__replace__",
+    "__annotate_func__",
+)
 
 
 class Unknowable(Exception):
@@ -71,7 +80,9 @@ class Surroundings:
         self._seen, self._found = self._now(), self._contents()
 
     def _now(self) -> list[Any]:
-        values = [names.get(name) for names, name in self._names.values()] + [cell.cell_contents for cell in self._cells]
+        values = [names.get(name) for names, name in self._names.values()] + [
+            cell.cell_contents for cell in self._cells
+        ]
         for function in self._functions:
             values += function.__code__, function.__defaults__, function.__kwdefaults__
         return [*itertools.chain.from_iterable(self._views), *values]

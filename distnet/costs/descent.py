@@ -1,6 +1,7 @@
 """`Cost.update`: optimizer steps on this rank alone, recorded once for as long as nothing they rely on changes."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..core.parametrized import Parametrized
 from ..core.snapshot import Snapshot
 from ..core.tree import walk
 from ..kernels.elementwise import identity
+from ..kernels.runtime.redirection import Redirection, can_stand_for
 from ..kernels.runtime.tape import Tape
 from ..kernels.runtime.workspace import Workspace, aligned_zeros
 from ..kernels.totals import total
@@ -38,19 +40,22 @@ class Descent:
         layout = Layout(model)
         self._is_in_place = not layout.has_own_updates and layout.is_plain
         self._optimizer, self._layout, self._pieces = optimizer, layout, []
+        self._given: list[np.ndarray] = []  # where the kernels read each gradient
         slots = [slot for slot in layout.slots if slot.name in gradients]
         optimizer.begin_training({slot.name: slot.array for slot in slots})
         for slot in slots:
             weights = slot.array if self._is_in_place else np.array(slot.array, layout.dtype, order="C")
-            gradient = aligned_zeros(weights.shape, layout.dtype)
+            terms, gradient = (aligned_zeros(weights.shape, layout.dtype) for _ in range(2))  # memory only if written
             state = optimizer.state_of(slot.name, weights.shape, layout.dtype)
             own = [as_regularizer(each, model) for each in regularizers.get(slot.name, ())]
-            self._pieces.append(Piece(slot.name, weights, gradient, gradient, state, own))
+            self._pieces.append(Piece(slot.name, weights, terms, gradient, state, own))
+            self._given.append(terms)
         self._sums, self._sum_each = np.zeros((len(self._pieces), 1)), Tape(Workspace())
         with self._sum_each.recording(run=False):
-            for piece, out in zip(self._pieces, self._sums, strict=True):
-                total(identity, piece.gradient, out)
+            for terms, out in zip(self._given, self._sums, strict=True):
+                total(identity, terms, out)
         self._updater = Updater(optimizer, self._pieces, layout.dtype)
+        self._redirection = Redirection([self._sum_each, *self._updater.tapes])
         holders = (each for listed in regularizers.values() for each in listed)
         self._snapshot = Snapshot([*(function for _, function in walk(model)), *holders])
         self._conditions = _conditions(optimizer, gradients, regularizers)
@@ -60,10 +65,18 @@ class Descent:
         return self._is_in_place and is_whole and self._conditions == _conditions(optimizer, gradients, regularizers)
 
     def step(self, gradients: Mapping[str, Any]) -> None:
-        for piece in self._pieces:
-            if (shape := np.shape(gradients[piece.name])) != piece.weights.shape:
-                raise ShapeError(f"{piece.name!r} has shape {piece.weights.shape}, but its gradient has {shape}")
-            piece.gradient[...] = gradients[piece.name]
+        direct, changed = [], [piece.weights for piece in self._pieces]
+        for piece, terms in zip(self._pieces, self._given, strict=True):
+            if (shape := np.shape(gradient := gradients[piece.name])) != terms.shape:
+                raise ShapeError(f"{piece.name!r} has shape {terms.shape}, but its gradient has {shape}")
+            if can_stand_for(gradient, terms) and not any(np.may_share_memory(gradient, each) for each in changed):
+                direct.append((gradient, terms))
+            else:
+                terms[...] = gradient
+        with self._redirection.using(direct) if direct else nullcontext():
+            self._descend()
+
+    def _descend(self) -> None:
         self._sum_each.replay()
         if not (is_finite := np.isfinite(self._sums)).all():
             name = self._pieces[is_finite.argmin()].name

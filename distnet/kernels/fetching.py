@@ -23,7 +23,9 @@ def _push(_task: Any, stack: Pointer, count: Value, first: Pointer, distance: Va
 
 def announce(moving: Sequence[tuple[np.ndarray, int]], turns: int) -> np.ndarray:
     """At the start of a turn, with its views and their strides in bytes. Returns the stack for `fetch`."""
-    runs = [(view, stride) for view, stride in moving if view.flags.c_contiguous and turns * view.nbytes >= _LEAST_BYTES]
+    runs = [
+        (view, stride) for view, stride in moving if view.flags.c_contiguous and turns * view.nbytes >= _LEAST_BYTES
+    ]
     stack = empty((1 + 2 * len(runs),), np.int64) if runs else NOTHING
     for count, (view, stride) in enumerate(reversed(runs), 1):
         launch(_push, stack, count, view, stride, view.nbytes)

@@ -1,4 +1,4 @@
-"""Take rows of a table by number, and add rows into one."""
+"""Take rows of a table by number, and put rows into one."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES
 from .runtime.tape import launch
 from .runtime.tracing import Pointer, Value, loop, minimum, share, when
-from .vectors import chunks, lanes, load, load_as, prefetch, prefetch_to_write, store
+from .vectors import chunks, lanes, load_as, prefetch, prefetch_to_write, store
 
 _BYTES_AHEAD = 4096
 
@@ -26,19 +26,6 @@ def _take(task: Any, table: Pointer, stride: Value, numbers: Pointer, out: Point
             with when(line <= lanes(out) or at % line == 0):
                 prefetch(coming, at)
             store(target, at, load_as(out, source, at, count), count)
-
-
-@Kernel
-def _add(
-    task: Any, table: Pointer, table_rows: Value, numbers: Pointer, values: Pointer, rows: Value, columns: Value
-) -> None:
-    first, last = share(task, table_rows)
-    for row in loop(0, rows):
-        number = numbers[row]
-        with when((first <= number) & (last > number)):
-            source, target = values + row * columns, table + number * columns
-            for at, count in chunks(0, columns, lanes(table)):
-                store(target, at, load(target, at, count) + load_as(table, source, at, count), count)
 
 
 @Kernel
@@ -66,8 +53,3 @@ def take_rows(table: np.ndarray, numbers: np.ndarray, out: np.ndarray) -> None:
     ahead = min(16, -(-_BYTES_AHEAD // max(1, columns * table.itemsize)))
     work = numbers.size * 50 + out.size // 2
     launch(_take, table, stride, numbers, out, (numbers.size, columns, ahead), work=work)
-
-
-def add_rows(table: np.ndarray, numbers: np.ndarray, values: np.ndarray) -> None:
-    """`np.add.at(table, numbers, values)` for a contiguous table."""
-    launch(_add, table, len(table), numbers, values, numbers.size, table.shape[1], work=values.size // 4)

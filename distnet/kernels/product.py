@@ -4,12 +4,13 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from .elementwise import add, assign, update
 from .fetching import NOTHING
 from .offsets import offsets
 from .panels import Matrix, add_up, is_contiguous, packable, partial_sums
-from .product_loops import Finish, activate_tile, dot_rows, multiply, pack_panels
+from .product_loops import Blocking, Finish, activate_tile, dot_rows, multiply, pack_panels
 from .runtime.arguments import FLOAT, INTEGER, Setting, setting
 from .runtime.processor import LINE_BYTES, lanes_of
 from .runtime.tape import empty, is_shared_out, launch
@@ -18,6 +19,7 @@ from .runtime.workspace import aligned_zeros
 from .tile import DEEPEST, HEIGHTS, WIDEST, result_dtype, tile_codes
 
 _LEFT_BLOCK_BYTES = 384 << 10  # stays in the second-level cache while panels pass it
+_SLAB_ROWS, _COLD_BYTES = 240, 1 << 21
 
 
 class Packed(NamedTuple):
@@ -47,11 +49,11 @@ def _launch(left: np.ndarray, right: Matrix | Packed, parts: np.ndarray, batch_a
     summed, columns, dtype = one_right.shape[:-1], parts.shape[-1], left.dtype
     count, rows = math.prod(left.shape[:batch_axes]), math.prod(parts.shape[1 + batch_axes : -1])
     depth = math.prod(summed)
-    blocking = _blocking(one_right, rows, -(-depth // len(parts)))
+    blocking = _blocking(one_right, rows, -(-depth // len(parts)), _is_streamed(left[(0,) * batch_axes]))
     work = count * (rows + 8) * -(-columns // lanes_of(dtype)) * depth // 2
     launch(
         multiply,
-        tile_codes(dtype, columns, None if is_shared_out(work) or rows > blocking[0] else rows),
+        tile_codes(dtype, columns, None if is_shared_out(work) or rows > blocking.rows else rows),
         (left, offsets(left, slice(batch_axes, -len(summed))), offsets(left, slice(-len(summed), None))),
         right,
         (parts, offsets(parts, slice(1 + batch_axes, -1)), parts.strides[0] // parts.itemsize),
@@ -100,7 +102,11 @@ def product(
 
 
 def batched_product(
-    left: np.ndarray, right: np.ndarray, out: np.ndarray | None = None, accumulate: bool = False, coming: np.ndarray = NOTHING
+    left: np.ndarray,
+    right: np.ndarray,
+    out: np.ndarray | None = None,
+    accumulate: bool = False,
+    coming: np.ndarray = NOTHING,
 ) -> np.ndarray:
     """`np.matmul` of views with two axes or more and any strides, written to `out` or added to it."""
     (rows, depth), columns, dtype = left.shape[-2:], right.shape[-1], result_dtype(left.dtype)
@@ -134,8 +140,15 @@ def batched_product(
     return out
 
 
-def _blocking(right: np.ndarray, rows: int, depth: int) -> tuple[int, int, int]:
-    """Rows and depth of a block, and the right operand's stride if it needs no packing."""
+def _is_streamed(left: np.ndarray) -> bool:
+    """Whether a left operand comes from memory, in order, but in steps that the processor would not foresee."""
+    low, high = byte_bounds(left)
+    return (
+        high - low >= _COLD_BYTES and is_contiguous(left, -1) and min(left.strides) >= 0 and left.shape[-1] <= DEEPEST
+    )
+
+
+def _blocking(right: np.ndarray, rows: int, depth: int, is_streamed: bool) -> Blocking:
     columns, panel_width = right.shape[-1], WIDEST * lanes_of(right.dtype)
     few_rows = rows <= HEIGHTS[WIDEST]
     is_near = columns <= 4 * panel_width and columns * right.itemsize % LINE_BYTES == 0  # its rows' lines, in the cache
@@ -146,4 +159,6 @@ def _blocking(right: np.ndarray, rows: int, depth: int) -> tuple[int, int, int]:
     block_rows = rows if columns <= panel_width else _LEFT_BLOCK_BYTES // (block_depth * right.itemsize)
     blocks = -(-rows // block_rows)
     block_rows = -(-rows // (24 * blocks)) * 24
-    return block_rows, block_depth, columns if direct else 0
+    # With nothing to pack, a slab of rows can go through all of the depth while it is in the cache.
+    slab_rows = min(block_rows, _SLAB_ROWS) if direct and columns <= panel_width else block_rows * blocks
+    return Blocking(slab_rows, min(slab_rows, block_rows), block_depth, columns if direct else 0, is_streamed)

@@ -10,9 +10,17 @@ from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES
 from .runtime.tracing import INDEX, Pointer, Value, Variable, invoke, loop, otherwise, quotient, share, when
 from .tile import DEEPEST, WIDEST, Tiles
-from .vectors import broadcast, chunks, lanes, load, maximum, minimum, stack_array, store, sum_lanes, where
+from .vectors import broadcast, chunks, lanes, load, maximum, minimum, prefetch, stack_array, store, sum_lanes, where
 
 _MOST_FETCHED_LINES = 32  # after one tile; more would wait for each other
+
+
+class Blocking(NamedTuple):
+    slab_rows: Any  # that go through all of the depth before the next
+    rows: Any
+    depth: Any
+    direct_stride: Any  # of a right operand that needs no packing, or else 0
+    is_left_streamed: Any
 
 
 class Finish(NamedTuple):
@@ -53,10 +61,12 @@ def _list_lines(lines: Pointer, right: Matrix, start: Value, stop: Value) -> Val
 class _Multiplication:
     """Emits the loops over one task's block of a result."""
 
-    def __init__(self, tiles: Tiles, like: Pointer, block: Any, blocking: Any, finish: Finish, is_alone: Value) -> None:
+    def __init__(
+        self, tiles: Tiles, like: Pointer, block: Any, blocking: Blocking, finish: Finish, is_alone: Value
+    ) -> None:
         self._tiles, self._finish, self._size, self._is_alone = tiles, finish, lanes(like), is_alone
-        (self._top, self._bottom), (self._leftmost, self._rightmost) = block
-        self._block_rows, self._block_depth, self._direct_stride = blocking
+        self._rows, (self._leftmost, self._rightmost) = block
+        self._slab_rows, self._block_rows, self._block_depth, self._direct_stride, self._is_left_streamed = blocking
         self._packed = stack_array(like.dtype, (DEEPEST + 16) * WIDEST * self._size)
         self._lines, self._no_lines = stack_array(INDEX, (WIDEST + 1) * DEEPEST), stack_array(INDEX, DEEPEST)
         self._clear(self._no_lines)
@@ -67,6 +77,10 @@ class _Multiplication:
 
     def emit(self, left: Any, right: Matrix, out: Any, first: Value, last: Value) -> None:
         """Sum over the depth from `first` to `last`."""
+        for top in loop(*self._rows, self._slab_rows):
+            self._emit_slab(left, right, out, first, last, (top, minimum(top + self._slab_rows, self._rows[1])))
+
+    def _emit_slab(self, left: Any, right: Matrix, out: Any, first: Value, last: Value, slab: Any) -> None:
         panel_width = WIDEST * self._size
         for start in loop(first, maximum(last, first + 1), self._block_depth):
             stop, line_count = minimum(start + self._block_depth, last), Variable(0)
@@ -75,8 +89,8 @@ class _Multiplication:
                 self._clear(self._lines + line_count.value)
             operand = left[0], left[1], left[2] + start, stop - start
             ends = (start == first) & (self._finish.accumulate == 0), stop == last
-            for block in loop(self._top, self._bottom, self._block_rows):
-                rows = block, minimum(block + self._block_rows, self._bottom)
+            for block in loop(*slab, self._block_rows):
+                rows = block, minimum(block + self._block_rows, slab[1])
                 for column in loop(self._leftmost, self._rightmost, panel_width):
                     width = minimum(self._rightmost - column, panel_width)
                     panel = self._panel(right, column, width, start, stop)
@@ -102,6 +116,11 @@ class _Multiplication:
         for row in loop(rows[0], rows[1], tallest):
             height, tile = minimum(tallest, rows[1] - row), (target, out_rows + row, width)
             lines = where(fetched.value < line_count, self._lines + fetched.value, self._no_lines)
+            with when((self._is_left_streamed != 0) & (column == self._leftmost)):
+                near, far = (left_rows[minimum(row + tiles * tallest, self._rows[1] - 1)] for tiles in (2, 3))
+                line, end = LINE_BYTES // left_base.dtype.itemsize, left_base + left_steps[maximum(depth - 1, 0)]
+                for at in loop(maximum(near, far - 2 * _MOST_FETCHED_LINES * line), far, line):
+                    prefetch(end, at, locality=2)
             sources = left_base, left_rows + row, left_steps, depth
             self._tiles.run(height, vectors, sources, panel, tile, begin, (next_panel, lines))
             with when(is_last & (self._finish.activate != 0)):
@@ -113,7 +132,15 @@ class _Multiplication:
 
 @Kernel
 def multiply(
-    task: Any, tiles: Any, left: Any, right: Matrix, out: Any, batch: Any, sizes: Any, blocking: Any, finish: Finish
+    task: Any,
+    tiles: Any,
+    left: Any,
+    right: Matrix,
+    out: Any,
+    batch: Any,
+    sizes: Any,
+    blocking: Blocking,
+    finish: Finish,
 ) -> None:
     """Tasks take whole matrices of a batch, or else parts of a long sum, or else blocks of each result."""
     (out_base, out_rows, split_stride), (count, left_at, right_at, out_at) = out, batch

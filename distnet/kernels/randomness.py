@@ -11,9 +11,11 @@ from .runtime.arguments import setting as as_array
 from .runtime.launch import Kernel
 from .runtime.tape import empty, launch, unrecorded
 from .runtime.tracing import Pointer, Value, Variable, loop, repeat_while, share, when
-from .vectors import broadcast, chunks, lane_numbers, lanes, largest_lane, load, maximum, store, where
+from .strides import first_of
+from .vectors import chunks, lane_numbers, lanes, largest_lane, load, maximum, store, where
 
 _ROUNDS, _SMALLEST_SIDE = 8, 8
+_SIDE_BY_SIDE = 4  # vectors of places, since each round waits for the one before
 
 
 def derive_key(*parts: object) -> int:
@@ -94,12 +96,17 @@ def _walk(places: Value, sizes: Value, keys: Value) -> Value:
 def _permute(
     task: Any, indices: Pointer, sizes: Pointer, groups: Pointer, varies: Value, key: Value, out: Pointer, count: Value
 ) -> None:
-    start, stop = share(task, count, lanes(out))
-    for at in loop(start, stop, lanes(out)):
-        size, group = Variable(broadcast(out, sizes[0])), Variable(broadcast(out, groups[0]))
+    width = _SIDE_BY_SIDE * lanes(out)
+    start, stop = share(task, count, width)
+    for at in loop(start, stop, width):
+        size, group, mask = (
+            Variable(sizes[0].splat(width)),
+            Variable(groups[0].splat(width)),
+            first_of(stop - at, width),
+        )
         with when(varies):
-            size.value, group.value = load(sizes, at, stop - at, sizes[at]), load(groups, at, stop - at)
-        store(out, at, _walk(load(indices, at, stop - at), size.value, mix(key, group.value)), stop - at)
+            size.value, group.value = load(sizes, at, mask, sizes[at], width), load(groups, at, mask, width=width)
+        store(out, at, _walk(load(indices, at, mask, width=width), size.value, mix(key, group.value)), mask)
 
 
 def permuted(indices: np.ndarray, sizes: np.ndarray | int, key: int, groups: np.ndarray | int = 0) -> np.ndarray:

@@ -25,7 +25,10 @@ def _multiply(task: Any, left: Any, right: Any, out: Pointer, columns: Value, sk
     listed = stack_array(INDEX, _LISTED)
 
     def add(start: Value, count: int) -> None:
-        terms = [(row[index * step].splat(size), matrix + index * stride) for index in (listed[start + k] for k in range(count))]
+        terms = [
+            (row[index * step].splat(size), matrix + index * stride)
+            for index in (listed[start + k] for k in range(count))
+        ]
         for at, mask in chunks(first, last, size):
             total = load(out, at, mask)
             for number, weights in terms:

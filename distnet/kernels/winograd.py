@@ -34,7 +34,11 @@ def cost(scheme: Scheme, output: tuple[int, ...], kernel: tuple[int, ...]) -> fl
     if min(inputs, outputs) < 16 or patches < _FEWEST_ROWS:
         return math.inf
     transforms = _TRANSFORM_COST * patches * (inputs + outputs) + _KERNEL_COST * depth * outputs
-    return scheme.points * (patches * depth * outputs + scheme.side * transforms) / (math.prod(output[:-1]) * math.prod(kernel))
+    return (
+        scheme.points
+        * (patches * depth * outputs + scheme.side * transforms)
+        / (math.prod(output[:-1]) * math.prod(kernel))
+    )
 
 
 def schemes(size: tuple[int, ...], is_gradient: bool) -> list[Scheme]:
@@ -111,7 +115,10 @@ def convolve(
     """For contiguous images or volumes with `before` zeros before each axis, and as many as needed after."""
     weight, dtype = _planes_inside(weight), x.dtype
     (planes, channels, outputs), inputs = weight.shape[2:], math.prod(weight.shape[2:4])
-    kernel, blocking = _new_points(scheme.points, inputs, outputs, dtype), _blocking(scheme, out, planes, channels + outputs)
+    kernel, blocking = (
+        _new_points(scheme.points, inputs, outputs, dtype),
+        _blocking(scheme, out, planes, channels + outputs),
+    )
     launch(transform_kernel, scheme, packable(weight), inputs, outputs, kernel, work=weight.size // 2)
     scratch, rows, steps = _scratch(scheme, blocking, x, out, min(thread_count(), blocking.blocks))
     zeros = aligned_zeros((outputs + WIDEST * lanes_of(dtype),), dtype)
@@ -122,7 +129,9 @@ def convolve(
     return out
 
 
-def weight_gradient(scheme: Scheme, x: np.ndarray, gradient: np.ndarray, before: Sequence[int], out: np.ndarray) -> None:
+def weight_gradient(
+    scheme: Scheme, x: np.ndarray, gradient: np.ndarray, before: Sequence[int], out: np.ndarray
+) -> None:
     target, dtype = _planes_inside(out), x.dtype
     (planes, channels, outputs), inputs = target.shape[2:], math.prod(target.shape[2:4])
     blocking, width = _blocking(scheme, gradient, planes, min(channels, outputs, 64)), WIDEST * lanes_of(dtype)

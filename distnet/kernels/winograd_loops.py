@@ -45,12 +45,16 @@ class _Block:
         for plane in loop(0, self._planes + further_planes):
             volume, line, column = map(Variable, (volumes, lines - volumes * down, self._first - lines * across))
             for patch in loop(0, self._span):
-                place = Place(volume.value, self._front + plane, line.value, column.value, self._first + patch < patches)
+                place = Place(
+                    volume.value, self._front + plane, line.value, column.value, self._first + patch < patches
+                )
                 yield plane * self._span + patch, place
                 column.value += 1
                 with when(column.value == across):
                     column.value, line.value = 0, line.value + 1
-                    volume.value, line.value = where(line.value == down, (volume.value + 1, 0), (volume.value, line.value))
+                    volume.value, line.value = where(
+                        line.value == down, (volume.value + 1, 0), (volume.value, line.value)
+                    )
 
 
 def _multiply(
@@ -92,7 +96,15 @@ def write_kernel(task: Any, scheme: Scheme, points: Points, out: Pointer, inputs
 
 @Kernel
 def convolve_blocks(
-    task: Any, scheme: Scheme, codes: Any, images: Any, kernel: Points, scratch: Any, tables: Any, blocking: Blocking, finish: Any
+    task: Any,
+    scheme: Scheme,
+    codes: Any,
+    images: Any,
+    kernel: Points,
+    scratch: Any,
+    tables: Any,
+    blocking: Blocking,
+    finish: Any,
 ) -> None:
     (x, y), (*points, workers), (rows, steps, out_rows, zeros), tiles = images, scratch, tables, Tiles(codes)
     finish = *finish[:2], broadcast(zeros, finish[2][0])
@@ -110,7 +122,14 @@ def convolve_blocks(
 
 @Kernel
 def correlate_blocks(
-    task: Any, scheme: Scheme, codes: Any, images: tuple[Images, Images], sums: Any, scratch: Any, tables: Any, blocking: Blocking
+    task: Any,
+    scheme: Scheme,
+    codes: Any,
+    images: tuple[Images, Images],
+    sums: Any,
+    scratch: Any,
+    tables: Any,
+    blocking: Blocking,
 ) -> None:
     """Each item is a group of the gradient's panels, for a share of the blocks, which has sums of its own."""
     (x, gradient), (totals, splits, groups), (*points, workers), tiles = images, sums, scratch, Tiles(codes)
@@ -128,5 +147,8 @@ def correlate_blocks(
                     transform(scheme, scheme.of_pixels(), x, place, (0, x.channels), patches, row)
                 for row, place in block.places():
                     transform(scheme, scheme.of_outputs(), gradient, place, channels, outputs, row)
-                left, shape = (patches, rows, steps, block.rows), (x.channels * (blocking.reach + 1), channels[1] - channels[0])
+                left, shape = (
+                    (patches, rows, steps, block.rows),
+                    (x.channels * (blocking.reach + 1), channels[1] - channels[0]),
+                )
                 _multiply(tiles, scheme.points, left, outputs, (own, out_rows), shape, zeros, number > first)

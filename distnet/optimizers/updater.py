@@ -76,6 +76,11 @@ class Updater:
             for piece in pieces:
                 self._trace(piece)
 
+    @property
+    def tapes(self) -> list[Tape]:
+        """Those that read the pieces' `terms`."""
+        return [self._norm, self._step]
+
     def _coefficients(self) -> Sequence[float]:
         """The share of the weights that their average takes in, and then the rule's."""
         decay = self._optimizer.average

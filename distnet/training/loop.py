@@ -95,7 +95,9 @@ class Loop:
         gathers = [transform is None for transform in plan.transforms]
         self._feed = Feeds(plan.data, orders, plan.lead, communicator.size, settings.micro_batch_size, gathers)
         self._ctrl_c = CtrlC(communicator)
-        self._replica = Replica(plan.cost, plan.optimizer, communicator, settings, is_plain, communicator.share(plan.densities))
+        self._replica = Replica(
+            plan.cost, plan.optimizer, communicator, settings, is_plain, communicator.share(plan.densities)
+        )
         if state.resumed:
             self._replica.follow_changes()
         self._replica.profile.events = None if timeline is None else []

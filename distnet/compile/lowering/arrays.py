@@ -21,7 +21,7 @@ LOWERINGS["table"] = lambda _, node: p.table_values(*node.setting)
 LOWERINGS["result"] = lambda _, node, results: results[node.setting]
 
 
-@lowers("transpose", "select", "broadcast", "by_rows")
+@lowers("transpose", "select", "broadcast")
 def _view(machine: Machine, node: Node, x: np.ndarray) -> np.ndarray:
     return machine.viewing(node, MEANINGS[node.op](node, x))
 

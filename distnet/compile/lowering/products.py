@@ -39,10 +39,17 @@ def finish_of(method: Method, extras: Sequence[np.ndarray]) -> dict[str, Any]:
 
 
 def _is_one_row(left: np.ndarray, right: np.ndarray | Packed) -> bool:
-    return isinstance(right, np.ndarray) and 0 < left.size == left.shape[-1] and right.size > 0 and is_contiguous(right, -1)
+    return (
+        isinstance(right, np.ndarray)
+        and 0 < left.size == left.shape[-1]
+        and right.size > 0
+        and is_contiguous(right, -1)
+    )
 
 
-def multiply(method: Method, left: np.ndarray, right: np.ndarray, out: np.ndarray, coming: np.ndarray = NOTHING, **finish: Any) -> None:
+def multiply(
+    method: Method, left: np.ndarray, right: np.ndarray, out: np.ndarray, coming: np.ndarray = NOTHING, **finish: Any
+) -> None:
     if right.ndim > 2:
         batched_product(left, right, out, coming=coming)
     elif _is_one_row(left, right) and method.name != BFLOAT16:
@@ -57,7 +64,9 @@ def multiply(method: Method, left: np.ndarray, right: np.ndarray, out: np.ndarra
 
 def packed_factors(body: Subgraph, invariants: dict[int, np.ndarray]) -> dict[int, Packed]:
     """Those of a body's unchanging arguments that it multiplies by, copied into panels once for all turns."""
-    products = (x for x in ordered(body.results) if x.op == "matmul" and x.setting.name == DENSE and x.size > x.shape[-1])
+    products = (
+        x for x in ordered(body.results) if x.op == "matmul" and x.setting.name == DENSE and x.size > x.shape[-1]
+    )
     factors = {x.inputs[1].setting for x in products if x.inputs[1].op == "argument" and x.inputs[1].ndim == 2}
     return {at: packed(x) for at, x in invariants.items() if at in factors and x.size}
 

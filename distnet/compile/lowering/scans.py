@@ -82,7 +82,9 @@ def _scan(machine: Machine, node: Node, *arrays: np.ndarray) -> list[np.ndarray]
         return carries + stacks
     count, body, are_split = shares
     own, parts, strides = body.results[0].shape[0], [], []
-    for at, (x, is_split) in enumerate(zip((*carries, *moving, *invariants, *stacks), are_split + [True] * len(stacks), strict=True)):
+    for at, (x, is_split) in enumerate(
+        zip((*carries, *moving, *invariants, *stacks), are_split + [True] * len(stacks), strict=True)
+    ):
         axis = int(at >= loop.carries)
         parts.append(x[(*(slice(None),) * axis, slice(own))] if is_split else x)
         strides += [(parts[-1], own * x.strides[axis])] if is_split else []

@@ -176,7 +176,7 @@ class Inference:
     @property
     def _block_rows(self) -> int:
         """A power of two, so that no block straddles two batches."""
-        return 1 << self.first.compiled.block_rows.bit_length() - 1
+        return min(BATCH_ROWS, 1 << self.first.compiled.block_rows.bit_length() - 1)
 
     def run(self, start: int, stop: int) -> Iterator[tuple[range, list[np.ndarray], list[np.ndarray]]]:
         """For each block between two `edges`: its rows' numbers, their arrays, and outputs that the next overwrites."""

@@ -43,7 +43,13 @@ class Replica:
     """
 
     def __init__(
-        self, cost: Cost, optimizer: Optimizer, communicator: Communicator, settings: StepSettings, defers_model: bool, densities: tuple[float, ...] = ()
+        self,
+        cost: Cost,
+        optimizer: Optimizer,
+        communicator: Communicator,
+        settings: StepSettings,
+        defers_model: bool,
+        densities: tuple[float, ...] = (),
     ) -> None:
         self._densities = densities
         self.cost, self.optimizer, self.communicator, self._settings = cost, optimizer, communicator, settings
