@@ -204,7 +204,7 @@ def test_bfloat16_training_is_close_to_float32(case):
     ]
     has_kinks = any(isinstance(layer, dn.ReLU | dn.LeakyReLU | dn.MaxPool1D | dn.MaxPool2D) for _, layer in walk(model))
     assert np.linalg.norm(moves[0] - moves[1]) < (0.3 if has_kinks else 0.02) * np.linalg.norm(moves[1])
-    has_products = any(array.size > 1 for array in start.values())
+    has_products = any(x.size > 1 and (x.ndim == 2 or x[..., 0].size >= 32) for x in start.values() if x.ndim > 1)
     assert np.array_equal(*moves) != (processor.HAS_BFLOAT16 and has_products)
 
 

@@ -4,9 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
+from scipy import special
 
 import distnet as dn
-from distnet.compile import contractions, fuse, narrow, simplify
+from distnet.compile import contractions, fuse, narrow, simplify, slopes
+from distnet.compile.lowering import machine
+from distnet.compile.lowering import products as lowered_products
 from distnet.kernels import winograd
 from distnet.tensor import accumulation
 
@@ -57,7 +60,7 @@ def fired(monkeypatch):
 
 def count_calls(monkeypatch, module, name):
     calls, function = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *given: calls.append(function(*given)) or calls[-1])
+    monkeypatch.setattr(module, name, lambda *given, **named: calls.append(function(*given, **named)) or calls[-1])
     return calls
 
 
@@ -103,10 +106,11 @@ def test_convolutions_to_or_from_few_channels(fired, rewrites, layer, x, outputs
 
 @pytest.mark.parametrize("padding", ["same", "valid"])
 def test_winograd_in_three_dimensions(monkeypatch, padding):
-    verdicts = count_calls(monkeypatch, winograd, "pays")
+    calls = count_calls(monkeypatch, winograd, "convolve")
+    monkeypatch.setattr(winograd, "cost", lambda scheme, *_: 1 / scheme.side)
     model = dn.Conv3D(17, 19, 3, padding=padding).astype(np.float64).initialize(0)
     check(model, noise(2, 5, 11, 12, 17), convolved(padding))
-    assert set(verdicts) == {True}
+    assert len(calls) == 2
 
 
 def test_a_matrix_applied_along_a_middle_axis_has_its_gradient_summed_in_place(monkeypatch):
@@ -116,6 +120,27 @@ def test_a_matrix_applied_along_a_middle_axis_has_its_gradient_summed_in_place(m
     made = count_calls(monkeypatch, contractions, "_contraction")
     check(Written(function, [(6, 7)]), noise(3, 4, 7, 18), function)
     assert made
+
+
+def test_an_activations_slope_is_computed_in_its_forward_loop(fired, monkeypatch):
+    def function(x, w):
+        return (y := x @ w) / (1 + np.exp(-y)) @ w @ w + (y * special.ndtr(y))[:, ::-1] @ w
+
+    loops = count_calls(monkeypatch, machine, "scheduled")
+    check(Written(function, [(5, 5)]), noise(7, 5), function)
+    assert slopes.common_gradient in fired
+    model = dn.Sequential(dn.Dense(5, 5), dn.GELU(), dn.Dense(5, 5))
+    dn.Cost(model, dn.MSE()).gradients(noise(7, 5), noise(7, 5))
+    names = [{node.setting for node in step.members} for step in loops[-1] if isinstance(step, fuse.FusedLoop)]
+    assert [{"ndtr", "normal_density"} <= each for each in names if "normal_density" in each] == [True]
+
+
+def test_zeros_of_the_data_are_skipped_but_hide_no_nan_of_other_data(monkeypatch):
+    x, products = np.maximum(noise(256, 256) - 1, 0), count_calls(monkeypatch, lowered_products, "sparse_product")
+    check(Written(np.matmul, [(256, 128)]), x, np.matmul)
+    assert products
+    x[0, 0] = np.nan
+    assert np.isnan(Written(lambda x: x @ x.T, []).output(x)[:, 0]).all()
 
 
 def test_a_scan_with_weights_in_its_step():

@@ -6,7 +6,7 @@ a weight's gradient, leaves one term for each block. The blocks follow from the 
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -166,7 +166,7 @@ def _body(region: _Region, taken: int, read: Sequence[Source], results: Sequence
     return Subgraph(tuple(arguments[place] for place in range(len(read))), tuple(made[node] for node in results))
 
 
-def _replacements(region: _Region, results: list[Node], new: Callable[[Node], Node]) -> dict[Node, Node]:
+def _replacements(region: _Region, results: list[Node], made: dict[Node, Node]) -> dict[Node, Node]:
     """What stands for each of the region's values that is needed outside."""
     sources = dict.fromkeys(source for cut in region.members.values() for source in cut.sources)
     outside = (x for x in sources if x.value not in region.members and x.value.op != "literal")
@@ -174,7 +174,7 @@ def _replacements(region: _Region, results: list[Node], new: Callable[[Node], No
     bodies = tuple((_body(region, taken, read, results), count) for taken, count in sizes)
     runs = *(x.runs for x in read if x.runs), *(region.runs(x) or 1 for x in results)
     blocks, count = (
-        Node("blocks", tuple(new(x) for x, _ in read), Blocks(bodies, runs), (), BOOL),
+        Node("blocks", tuple(made[x] for x, _ in read), Blocks(bodies, runs), (), BOOL),
         sum(n for _, n in sizes),
     )
     found = {}
@@ -191,7 +191,7 @@ def _with_results_first(nodes: Sequence[Node]) -> list[Node]:
 
 
 def in_blocks(outputs: Sequence[Node]) -> list[Node]:
-    nodes, made, kept = _with_results_first(ordered(outputs)), dict[Node, Node](), set(outputs)
+    nodes, made = _with_results_first(ordered(outputs)), dict[Node, Node]()
     if not any(node.op == "scan" or _bytes(node) >= _LARGE_BYTES for node in nodes):
         return list(outputs)
     readers: dict[Node, set[Node | None]] = {node: set() for node in nodes}
@@ -201,21 +201,24 @@ def in_blocks(outputs: Sequence[Node]) -> list[Node]:
     for node in outputs:
         readers[stored(node)].add(None)
 
-    def new(node: Node) -> Node:
-        """A view is made when it is first needed, since a region may be all that needs it."""
-        if node not in made and node.op != "argument":
-            inputs = tuple(map(new, node.inputs))
-            made[node] = loops.with_body(node, inputs, in_blocks) if node.op == "scan" else node.with_inputs(inputs)
-        return made.get(node, node)
+    def make(node: Node) -> None:
+        inputs = tuple(made[source] for source in node.inputs)
+        if node.op == "scan":
+            made[node] = loops.with_body(node, inputs, in_blocks)
+        else:
+            made[node] = node if node.op == "argument" else node.with_inputs(inputs)
 
     while nodes:
         region, count, waiting = _grown(nodes)
-        seen = [node for node in nodes[:count] if node.op not in VIEWS or node in kept]
-        later = {*region.members, *waiting} if region.pays() else set()
-        for node in seen:
-            if stored(node) not in later:
-                new(node)
+        later, left = {*region.members, *waiting} if region.pays() else set(), []
+        for node in nodes[:count]:
+            if stored(node) in later:
+                left.append(node)
+            else:
+                make(node)
         if later:
-            made |= _replacements(region, [x for x in region.members if not readers[x] <= region.members.keys()], new)
-        nodes = [x for x in seen if stored(x) in later and x not in region.members] + nodes[count:]
-    return [new(node) for node in outputs]
+            needed = [x for x in region.members if not readers[x] <= region.members.keys()]
+            made |= _replacements(region, needed, made)
+        left = [x for x in left if x not in region.members] + nodes[count:]
+        nodes = [x for x in left if stored(x) in made or stored(x) not in region.members]
+    return [made[node] for node in outputs]

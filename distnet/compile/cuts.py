@@ -14,6 +14,7 @@ from ..tensor.graph import Node, Shape
 from .row_axes import Way, ways_of
 
 VIEWS = ("reshape", "transpose", "select", "broadcast")
+_MOST_VIEWS = 32  # of one another
 type Starts = tuple[int | None, ...]  # for each input, the axis at which its cut starts, or None for all of it
 
 
@@ -76,13 +77,14 @@ def starts_of(node: Node, start: int, units: int) -> Starts | None:
     return _joined(node, [by_axis.get(axis) for axis in _run(node.shape, start, units) if node.shape[axis] > 1], units)
 
 
-def _sources(node: Node, starts: Starts | None, units: int) -> Iterator[Source | None]:
+def _sources(node: Node, starts: Starts | None, units: int, depth: int = 0) -> Iterator[Source | None]:
     """None stands for an input that cannot be cut so."""
-    if starts is None:
+    if starts is None or depth > _MOST_VIEWS:
         yield None
-    for x, start in zip(node.inputs, starts or (), strict=False):
+        return
+    for x, start in zip(node.inputs, starts, strict=True):
         if start is not None and x.op in VIEWS:
-            yield from _sources(x, starts_of(x, start, units), units)
+            yield from _sources(x, starts_of(x, start, units), units, depth + 1)
         else:
             yield Source(x, 0 if start is None else math.prod(x.shape[:start]))
 

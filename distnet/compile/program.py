@@ -74,7 +74,8 @@ class Program:
         self._constants: Mapping[Any, Any] | None = None
         machine = Machine(self.inputs, hooks or Hooks())
         destinations = destinations or [None if x.dtype == object else workspace.empty(x.shape, x.dtype) for x in graph]
-        progress = machine.lower(in_blocks(localized(graph)), destinations)
+        progress = machine.lower(steps := in_blocks(localized(graph)), destinations)
+        self.begins_in_blocks = any(node.op == "blocks" for node in ordered(steps[:1]))  # on the way to the first output
         is_cut = True
         while is_cut:
             self.tapes.append(Tape(workspace))
@@ -105,7 +106,7 @@ class Program:
                 target[...] = array
 
     def run_on(self, arrays: Sequence[np.ndarray], results: Sequence[np.ndarray] = ()) -> None:
-        """`load`, `run`, and copy the outputs to any `results`. Large arrays are used where they lie, if they can be."""
+        """`load`, `run`, and copy the outputs to any `results`. Large arrays are used where they lie, if possible."""
         direct, later = [], []
         for number, array in enumerate(arrays):
             if (target := self.inputs.get((place.DATA, 0, number))) is None:

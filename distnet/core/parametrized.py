@@ -76,7 +76,7 @@ class Parametrized:
                     inner = value.items() if isinstance(value, dict) else enumerate(value)
                     yield from ((f"{name}.{rest}", child) for rest, child in find(inner))
 
-        return dict(find(vars(self).items()))
+        return dict(find(vars(self).copy().items()))  # another thread may be adding to them
 
     @property
     def dtype(self) -> np.dtype:

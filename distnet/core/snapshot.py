@@ -28,12 +28,11 @@ class Snapshot:
         self.sees_everything = True  # all attributes are of kinds whose changes it would notice
         for item in objects:
             self._add(getattr(item, "__dict__", {}), found)
-        self._containers = list(found.values())
-        self._copies = [container.copy() for container in self._containers]
+        self._containers, self._copies = ([pair[at] for pair in found.values()] for at in range(2))
 
     def _add(self, container: dict[Any, Any] | list[Any], found: dict[int, Any], holds_state: bool = False) -> None:
-        found[id(container)] = container
-        for name, value in container.items() if isinstance(container, dict) else enumerate(container):
+        found[id(container)] = container, (copy := container.copy())
+        for name, value in copy.items() if isinstance(copy, dict) else enumerate(copy):
             is_bookkeeping = name in ("_untrained", "input_names")
             if is_bookkeeping or not _equals_only_its_like(value):
                 self._exact.append((container, name, value))

@@ -132,7 +132,7 @@ class Surroundings:
 
     def _meet_items(self, items: Any, followed: Iterable[Any]) -> None:
         self._views += items.keys(), items.values()
-        self._pending += [*items.keys(), *(items[key] for key in followed)]
+        self._pending += [*items.keys(), *(items[key] for key in list(followed))]
 
     def _meet_object(self, value: Any) -> None:
         """Programs read parameters and buffers where they lie, so only their places are watched."""

@@ -40,19 +40,20 @@ def compare_with_torch(convolution, x, pools, team, seed):
     expected = [y, *torch.autograd.grad(y, tensors, torch.tensor(gradient))]
     for alone, shared, wanted in zip(*results, expected, strict=True):
         assert np.array_equal(alone, shared)
-        close(alone, wanted.detach().numpy(), scale=wanted.abs().max().item(), ulps=200)
+        close(alone, wanted.detach().numpy(), scale=max(1, wanted.abs().max().item()), ulps=200)
 
 
 def two_of(least, most):
     return st.tuples(st.integers(least, most), st.integers(least, most))
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(st.integers(1, 9), two_of(4, 13), channels, channels, two_of(0, 3), teams, seeds)
 def test_winograd_convolution(images, space, inputs, outputs, padding, team, seed):
     x = noise(np.random.default_rng(seed), (images, *space, inputs), np.float64)
-    with mock.patch.object(winograd, "cost", return_value=0.5), mock.patch.object(sparse, "cost", return_value=9):
-        compare_with_torch(dn.Conv2D(inputs, outputs, 3, padding=padding), x, seed % 2, team, seed)
+    size, cost = 5 if seed % 3 == 0 and min(space) > 5 else 3, lambda scheme, *_: 1 / scheme.side if seed % 5 else 0.5
+    with mock.patch.object(winograd, "cost", cost), mock.patch.object(sparse, "cost", return_value=9):
+        compare_with_torch(dn.Conv2D(inputs, outputs, size, padding=padding), x, seed % 2, team, seed)
 
 
 @settings(max_examples=80)

@@ -29,7 +29,7 @@ from ...tensor import primitives as p
 from ...tensor.graph import FLOAT64, Node
 from ..changes.adoption import adopt_first_ranks_values
 from ..changes.reach import Reach
-from ..reports.profile import Profile
+from ..reports.profile import Profile, forward_share
 from .first_rank import FirstRanksValues
 from .non_finite import first_maker
 
@@ -95,6 +95,7 @@ class Pass:
             hooks = Hooks(communicator.sum_in_place, takes_product)
             self.program = Program(graph, runner.workspace, given, places, hooks, on_output)
         self._graph, self._calls_python = graph, compiled.calls_python
+        self.forward_share = forward_share(graph) if self.program.begins_in_blocks else 1.0  # at most
         if self.factors and self.factors.pairs:
             self.factors.record(runner.workspace)
         else:
@@ -256,7 +257,7 @@ class Passes:
             program.tapes[1].replay()
             if traced.buffers:
                 traced.store_buffers(program.outputs)
-            self._profile.note_pass(loaded, forwarded, perf_counter())
+            self._profile.note_pass(loaded, forwarded, perf_counter(), chosen.forward_share)
 
     def explain(self, data: DataSets, turns: Turns, batch_rows: int) -> str | None:
         """On every rank, after a step that was not finite: the user's line that made it so, if one did."""

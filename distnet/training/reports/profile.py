@@ -1,13 +1,31 @@
 """Where each rank's time goes."""
 
+import math
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from ...tensor.graph import Node, ordered
+
 PHASES = ("data", "forward", "backward", "waiting", "communication", "update", "validation")
 DATA, FORWARD, BACKWARD, WAITING, COMMUNICATION, UPDATE, VALIDATION = range(len(PHASES))
 MOST_EVENTS = 20_000
+_MULTIPLICATIONS_A_MAP = 2
+
+
+def forward_share(outputs: Sequence[Node]) -> float:
+    """Of a graph's arithmetic, what its first output needs."""
+
+    def work(node: Node) -> float:
+        if node.op == "scan":
+            return node.setting.turns * sum(map(work, ordered(node.setting.body.results)))
+        if node.op == "matmul" or node.op.startswith("convolve"):  # each of three lengths is in two of the sizes
+            return math.sqrt(math.prod(x.size for x in (node, *node.inputs[:2])))
+        return _MULTIPLICATIONS_A_MAP * node.size * (node.op == "map")
+
+    return sum(map(work, ordered(outputs[:1]))) / max(1, sum(map(work, ordered(outputs))))
 
 
 class Profile:
@@ -29,9 +47,10 @@ class Profile:
             self.events += [event for event in ((first, self.mark, turn), (second, turn, now)) if event[2] > event[1]]
         self.mark = now
 
-    def note_pass(self, loaded: float, forwarded: float, finished: float) -> None:
+    def note_pass(self, loaded: float, forwarded: float, finished: float, share: float) -> None:
+        """Blocks of rows run both directions before the loss is known, so forward takes at most its `share`."""
         self.note(DATA, loaded)
-        self.note(FORWARD, forwarded)
+        self.note(FORWARD, min(forwarded, loaded + share * (finished - loaded)))
         self.note(BACKWARD, finished)
 
     def take(self) -> list[float]:
