@@ -6,7 +6,7 @@ a weight's gradient, leaves one term for each block. The blocks follow from the 
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -117,7 +117,7 @@ class _Region:
         return [(size, self.units // size), *([(self.units % size, 1)] if self.units % size else [])]
 
 
-def _grown(nodes: Sequence[Node]) -> tuple[_Region, int, set[Node]]:
+def _grown(nodes: Sequence[Node], whole: set[Node]) -> tuple[_Region, int, set[Node]]:
     """A region, the number of nodes that were looked at, and those of them that must wait for the region."""
     region, waiting, has_waiting_effect = _Region(), set[Node](), False
     for count, node in enumerate(nodes):
@@ -129,9 +129,9 @@ def _grown(nodes: Sequence[Node]) -> tuple[_Region, int, set[Node]]:
         read, is_large = set(map(stored, node.inputs)), _largest(node) >= _LARGE_BYTES
         follows, has_effect = any(x in region.members for x in read), node.op in _HAVE_EFFECTS
         if not read.isdisjoint(waiting) or (has_effect and has_waiting_effect):
-            if is_large and _Region().admit(node):
+            if is_large and node not in whole and _Region().admit(node):
                 return region, count, waiting
-        elif ((follows or is_large) and region.admit(node)) or not follows:
+        elif ((follows or is_large) and node not in whole and region.admit(node)) or not follows:
             continue
         waiting.add(node)
         has_waiting_effect |= has_effect
@@ -190,7 +190,8 @@ def _with_results_first(nodes: Sequence[Node]) -> list[Node]:
     return sorted(nodes, key=lambda node: (node.inputs[0] if node.op == "result" else node).serial)
 
 
-def in_blocks(outputs: Sequence[Node]) -> list[Node]:
+def in_blocks(outputs: Sequence[Node], whole: Collection[int] = ()) -> list[Node]:
+    """The outputs at the places `whole` stay steps of their own."""
     nodes, made = _with_results_first(ordered(outputs)), dict[Node, Node]()
     if not any(node.op == "scan" or _bytes(node) >= _LARGE_BYTES for node in nodes):
         return list(outputs)
@@ -209,7 +210,7 @@ def in_blocks(outputs: Sequence[Node]) -> list[Node]:
             made[node] = node if node.op == "argument" else node.with_inputs(inputs)
 
     while nodes:
-        region, count, waiting = _grown(nodes)
+        region, count, waiting = _grown(nodes, {outputs[place] for place in whole})
         later, left = {*region.members, *waiting} if region.pays() else set(), []
         for node in nodes[:count]:
             if stored(node) in later:

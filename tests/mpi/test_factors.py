@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from mpi4py import MPI
+from support.blocks import in_tiny_blocks
 
 import distnet as dn
 from distnet.distributed.strategies.factors import Factors
@@ -60,7 +61,8 @@ def test_factors_give_the_weights_of_one_process(layers, names, batch_size, clip
 def test_uneven_shards_give_what_allreduce_gives(taken):
     own = slice(*[0, 90, 115, 115][dn.world().rank :][:2])
     data = (dn.LocalShard(X[own], Y[own]),)
-    found = train(plain, data, batch_size=23)
+    with in_tiny_blocks():  # which differ between the ranks
+        found = train(plain, data, batch_size=23)
     assert taken
     np.testing.assert_allclose(found, train(plain, data, batch_size=23, strategy="allreduce"), atol=1e-11)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,7 @@ class Hooks:
     sum_in_place: Callable[[np.ndarray], None] | None = None
     # (an output's place, a "matmul" that gives it, its operands' arrays) -> whether it is computed elsewhere instead
     takes_product: Callable[[int, Node, np.ndarray, np.ndarray], bool] | None = None
+    offered: Collection[int] = ()  # the places of the outputs that it is asked about, on every rank alike
 
 
 def _sources(step: Step) -> Sequence[Node]:
@@ -190,6 +191,7 @@ class Machine:
         arrays, takes_product = [self._arrays[source] for source in step.inputs], self.hooks.takes_product
         is_only_output = self.arguments is None and step in places and step in self._destinations
         is_offered = step.op == "matmul" and is_only_output and len(arrays) == 2
+        is_offered = is_offered and places[step][0] in self.hooks.offered
         if takes_product and is_offered and takes_product(places[step][0], step, *arrays):
             return [None]
         return [LOWERINGS[step.op](self, step, *arrays)]

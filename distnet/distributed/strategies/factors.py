@@ -49,13 +49,14 @@ class Factors:
         self.pairs: list[Pair] = []
         self.seconds = 0.0  # of the last `multiply`
 
+    def may_take(self, parameter: np.ndarray) -> bool:
+        return id(parameter) in self._slots
+
     def offer(
         self, parameter: np.ndarray, x: np.ndarray, dy: np.ndarray, rows: int, density: float, write: Multiply
     ) -> bool:
         """Whether `x.T @ dy` is taken. Both are this rank's part of matrices with so many `rows`."""
-        if (slot := self._slots.get(id(parameter))) is None:
-            return False
-        inputs, outputs = parameter.shape
+        slot, (inputs, outputs) = self._slots[id(parameter)], parameter.shape
         middle = slot.start + -(-rows * inputs // ALIGNMENT) * ALIGNMENT
         if middle + rows * outputs > slot.stop:
             return False

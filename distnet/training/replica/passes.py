@@ -77,7 +77,7 @@ class Pass:
         self.factors = strategy.factors_for(parts[0].rows, offset, not data.sets[0].is_local) if is_whole else None
 
         def takes_product(output: int, node: Node, left: np.ndarray, right: np.ndarray) -> bool:
-            if not (self.factors and len(sums) <= output < len(destinations) and node.ndim == 2):
+            if not (self.factors and node.ndim == 2):
                 return False
             parameter, depth = slots[output - len(sums)].array, compiled.graph[output].inputs[0].shape[1]
             write = partial(multiply, node.setting)
@@ -92,7 +92,8 @@ class Pass:
 
             graph = compiled.for_share(own if communicator.size > 1 else None)
             places = [*destinations, *(None for _ in traced.buffers)]
-            hooks = Hooks(communicator.sum_in_place, takes_product)
+            offered = [at for at, slot in enumerate(slots, len(sums)) if self.factors and self.factors.may_take(slot.array)]
+            hooks = Hooks(communicator.sum_in_place, takes_product, offered)
             self.program = Program(graph, runner.workspace, given, places, hooks, on_output)
         self._graph, self._calls_python = graph, compiled.calls_python
         self.forward_share = forward_share(graph) if self.program.begins_in_blocks else 1.0  # at most
