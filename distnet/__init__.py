@@ -21,10 +21,11 @@ from .costs.metrics import (
 )
 from .costs.objective import Objective
 from .costs.regularizers import L1, L2, MaxNorm, Regularizer
+from .data.concatenated import Concatenated
 from .data.dataset import LocalShard
 from .data.points import RandomPoints
+from .data.protocol import Source
 from .data.sharing import shared
-from .data.sources import Concatenated, Source
 from .data.windows import Windows
 from .distributed import job as _job
 from .distributed.job import world

@@ -137,7 +137,9 @@ _LEAKY = {"activation": activations.leaky_relu}
 SETTINGS = {
     "product": lambda s: product(_X, _X, slope=s, **_LEAKY),
     "sparse": lambda s: sparse_product(_X, _X, np.empty_like(_X), slope=s, **_LEAKY),
-    "winograd": lambda s: winograd.convolve(winograd.Scheme(2, 3), _IMAGES, _TAPS, (1, 1), np.empty_like(_IMAGES), slope=s, **_LEAKY),
+    "winograd": lambda s: winograd.convolve(
+        winograd.Scheme(2, 3), _IMAGES, _TAPS, (1, 1), np.empty_like(_IMAGES), slope=s, **_LEAKY
+    ),
     "total": lambda s: total(square, _X, np.zeros(1), s),
     "random": lambda s: randomness.apply_random(lambda x, u, s: x + u * s, _X, s, np.arange(3), 0, 16),
     "formula": lambda s: apply(multiply, _X, s),

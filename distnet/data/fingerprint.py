@@ -11,9 +11,10 @@ import numpy as np
 from ..core.errors import MismatchError
 from ..core.parametrized import Parametrized
 from ..distributed.communicator import Communicator
+from .concatenated import Concatenated
 from .dataset import Dataset
 from .digest import Digest, combined, differing_columns, digest, digest_in_any_order, digest_rows
-from .sources import ArraySource, Concatenated, Repeated, Source, read_rows
+from .sources import ArraySource, Repeated, Source, read_rows
 from .windows import WindowSource
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 128, 1 << 23

@@ -35,7 +35,9 @@ class StoreSource(Source):
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         # In some versions of HDF5 a selection's time grows with the square of its length.
-        parts = [self._select(part) for part in np.array_split(rows, 1 + len(rows) // 256)]
+        parts = [self._select(part) for part in np.array_split(rows, 1 + len(rows) // 4096)]
+        if len(parts) == 1:
+            return parts[0]
         return np.ma.concatenate(parts) if any(map(np.ma.is_masked, parts)) else np.concatenate(parts)
 
     def read_range(self, start: int, stop: int) -> np.ndarray:

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from ..core.arguments import whole_number
-from .sources import Concatenated, Source, is_path, read_rows
+from .concatenated import Concatenated
+from .sources import Source, is_path, read_rows
 
 _CHUNK_BYTES = 1 << 22
 

@@ -92,7 +92,9 @@ class Pass:
 
             graph = compiled.for_share(own if communicator.size > 1 else None)
             places = [*destinations, *(None for _ in traced.buffers)]
-            offered = [at for at, slot in enumerate(slots, len(sums)) if self.factors and self.factors.may_take(slot.array)]
+            offered = [
+                at for at, slot in enumerate(slots, len(sums)) if self.factors and self.factors.may_take(slot.array)
+            ]
             hooks = Hooks(communicator.sum_in_place, takes_product, offered)
             self.program = Program(graph, runner.workspace, given, places, hooks, on_output)
         self._graph, self._calls_python = graph, compiled.calls_python
