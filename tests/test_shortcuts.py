@@ -86,10 +86,7 @@ def test_a_pixel_reaches_only_the_outputs_near_it(size):
 def test_one_row_has_the_bits_of_many(depth, columns, skips_zeros, activation, dtype, team, seed):
     random = np.random.default_rng(seed)
     left, right = np.maximum(noise(random, (3, depth), dtype), 0), guarded(noise(random, (depth, columns), dtype))
-    finish, out = (
-        {"bias": noise(random, (columns,), dtype), "activation": activation, "slope": 0.25},
-        np.empty(columns, dtype),
-    )
+    finish = {"bias": noise(random, (columns,), dtype), "activation": activation, "slope": 0.25}
     with threads(team):
-        row_product(guarded(left[0]), right, out := guarded(out), skips_zeros, **finish)
+        row_product(guarded(left[0]), right, out := guarded(np.empty(columns, dtype)), skips_zeros, **finish)
     assert np.array_equal(out, product(left, right, **finish)[0])

@@ -134,12 +134,11 @@ def test_blocks_that_have_no_meaning_are_refused():
 _X = np.random.default_rng(0).normal(size=(16, 16))
 _IMAGES, _TAPS = _X.reshape(1, 4, 4, 16), np.resize(_X, (3, 3, 16, 16))
 _LEAKY = {"activation": activations.leaky_relu}
+_SCHEME = winograd.Scheme(2, 3)
 SETTINGS = {
     "product": lambda s: product(_X, _X, slope=s, **_LEAKY),
     "sparse": lambda s: sparse_product(_X, _X, np.empty_like(_X), slope=s, **_LEAKY),
-    "winograd": lambda s: winograd.convolve(
-        winograd.Scheme(2, 3), _IMAGES, _TAPS, (1, 1), np.empty_like(_IMAGES), slope=s, **_LEAKY
-    ),
+    "winograd": lambda s: winograd.convolve(_SCHEME, _IMAGES, _TAPS, (1, 1), np.empty_like(_IMAGES), slope=s, **_LEAKY),
     "total": lambda s: total(square, _X, np.zeros(1), s),
     "random": lambda s: randomness.apply_random(lambda x, u, s: x + u * s, _X, s, np.arange(3), 0, 16),
     "formula": lambda s: apply(multiply, _X, s),

@@ -128,10 +128,14 @@ def _grown(nodes: Sequence[Node], whole: set[Node]) -> tuple[_Region, int, set[N
             continue
         read, is_large = set(map(stored, node.inputs)), _largest(node) >= _LARGE_BYTES
         follows, has_effect = any(x in region.members for x in read), node.op in _HAVE_EFFECTS
-        if not read.isdisjoint(waiting) or (has_effect and has_waiting_effect):
-            if is_large and node not in whole and _Region().admit(node):
-                return region, count, waiting
-        elif ((follows or is_large) and node not in whole and region.admit(node)) or not follows:
+        is_held_up = not read.isdisjoint(waiting) or (has_effect and has_waiting_effect)
+        if not is_held_up and (follows or is_large) and node not in whole and region.admit(node):
+            continue
+        # A step that could begin the next region waits, if this one pays and may still grow.
+        may_begin = is_large and node not in whole and _Region().admit(node)
+        if may_begin and count and (is_held_up or not region.pays()):
+            return region, count, waiting
+        if not (is_held_up or follows):
             continue
         waiting.add(node)
         has_waiting_effect |= has_effect

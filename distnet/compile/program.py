@@ -75,9 +75,7 @@ class Program:
         machine = Machine(self.inputs, hooks or Hooks())
         destinations = destinations or [None if x.dtype == object else workspace.empty(x.shape, x.dtype) for x in graph]
         progress = machine.lower(steps := in_blocks(localized(graph), machine.hooks.offered), destinations)
-        self.begins_in_blocks = any(
-            node.op == "blocks" for node in ordered(steps[:1])
-        )  # on the way to the first output
+        self.begins_in_blocks = any(node.op == "blocks" for node in ordered(steps[:1]))  # before its first output
         is_cut = True
         while is_cut:
             self.tapes.append(Tape(workspace))

@@ -65,7 +65,7 @@ def with_early_slopes(outputs: Sequence[Node]) -> list[Node]:
         sources = {x for node in part for x in node.inputs if x not in part and x.inputs}
         last = max(sources, key=lambda x: x.serial, default=slope)
         later = (x for x in sources if x in kept or any(y not in part and stage[y] > stage[last] for y in users[x]))
-        if sum(x.shape == slope.shape for x in sources.difference(later)) > 1 and stage[last] < stage[slope]:
+        if sum(x.shape == slope.shape for x in sources.difference(later)) > 1:
             early.setdefault(last, []).append(slope)
     new: dict[Node, Node] = {}
 
