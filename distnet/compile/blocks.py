@@ -119,7 +119,7 @@ class _Region:
 
 def _grown(nodes: Sequence[Node], whole: set[Node]) -> tuple[_Region, int, set[Node]]:
     """A region, the number of nodes that were looked at, and those of them that must wait for the region."""
-    region, waiting, has_waiting_effect = _Region(), set[Node](), False
+    region, waiting, has_waiting_effect, has_successor = _Region(), set[Node](), False, False
     for count, node in enumerate(nodes):
         if node.op in VIEWS or not node.inputs:
             continue
@@ -133,12 +133,12 @@ def _grown(nodes: Sequence[Node], whole: set[Node]) -> tuple[_Region, int, set[N
             continue
         # A step that could begin the next region waits, if this one pays and may still grow.
         may_begin = is_large and node not in whole and _Region().admit(node)
-        if may_begin and count and (is_held_up or not region.pays()):
+        if may_begin and count and (is_held_up or (has_successor and not follows) or not region.pays()):
             return region, count, waiting
         if not (is_held_up or follows):
             continue
         waiting.add(node)
-        has_waiting_effect |= has_effect
+        has_waiting_effect, has_successor = has_waiting_effect or has_effect, has_successor or may_begin
     return region, len(nodes), waiting
 
 

@@ -107,7 +107,8 @@ class Program:
 
     def run_on(self, arrays: Sequence[np.ndarray], results: Sequence[np.ndarray] = ()) -> None:
         """`load`, `run`, and copy the outputs to any `results`. Large arrays are used where they lie, if possible."""
-        direct, later = [], []
+        direct: list[tuple[np.ndarray, np.ndarray]] = []
+        later = direct.copy()
         for number, array in enumerate(arrays):
             if (target := self.inputs.get((place.DATA, 0, number))) is None:
                 continue

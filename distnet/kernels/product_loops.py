@@ -77,7 +77,7 @@ class _Multiplication:
 
     def emit(self, left: Any, right: Matrix, out: Any, first: Value, last: Value) -> None:
         """Sum over the depth from `first` to `last`."""
-        for top in loop(*self._rows, self._slab_rows):
+        for top in loop(self._rows[0], self._rows[1], self._slab_rows):
             self._emit_slab(left, right, out, first, last, (top, minimum(top + self._slab_rows, self._rows[1])))
 
     def _emit_slab(self, left: Any, right: Matrix, out: Any, first: Value, last: Value, slab: Any) -> None:
@@ -89,7 +89,7 @@ class _Multiplication:
                 self._clear(self._lines + line_count.value)
             operand = left[0], left[1], left[2] + start, stop - start
             ends = (start == first) & (self._finish.accumulate == 0), stop == last
-            for block in loop(*slab, self._block_rows):
+            for block in loop(slab[0], slab[1], self._block_rows):
                 rows = block, minimum(block + self._block_rows, slab[1])
                 for column in loop(self._leftmost, self._rightmost, panel_width):
                     width = minimum(self._rightmost - column, panel_width)
