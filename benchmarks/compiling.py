@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .memory import added_megabytes
 from .running import ROOT, print_table
 from .workloads import SCIENTIFIC, STANDARD, WORKLOADS
 
@@ -54,13 +54,7 @@ def _added_megabytes(library: str, name: str) -> float:
         from .contenders.with_distnet import prepare
 
         train = prepare(WORKLOADS[name], progress=False)
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")  # the peak starts again
-    with open("/proc/self/statm") as file:
-        before = int(file.read().split()[1]) * resource.getpagesize()
-    train(1)
-    with open("/proc/self/status") as file:
-        return (1024 * next(int(line.split()[1]) for line in file if line.startswith("VmHWM")) - before) / 1e6
+    return added_megabytes(lambda: train(1))
 
 
 def _in_new_process(*arguments: Any, **environment: str) -> float:

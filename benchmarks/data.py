@@ -3,7 +3,6 @@
 import argparse
 import mmap
 import os
-import re
 import resource
 import tempfile
 import threading
@@ -18,17 +17,13 @@ import numpy as np
 import distnet as dn
 
 from .contenders.with_distnet import build
+from .memory import held
 from .ranks import on_ranks
 from .running import print_table
 from .workloads import STANDARD, Workload
 
 MLP, CAP = STANDARD["mlp"], 400e6
 LARGE_ROWS, CHUNK_ROWS = 640_000, 256  # 2 GB of the mlp's rows
-
-
-def held(field: str) -> int:
-    text = Path("/proc/self/status").read_text() + Path("/proc/self/smaps_rollup").read_text()
-    return 1024 * int(re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)[0])
 
 
 def speed(workload: Workload, x: Any, y: np.ndarray, epochs: int = 1, batch_size: int | None = None) -> float:

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 _SETTLE_SECONDS = 0.02  # for the last contender's threads to stop spinning
 _SLOWS_BLAS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-_FAR_BEHIND, _SECONDS_TO_START = 0.5, 120
+_FAR_BEHIND, _SECONDS_TO_START = 0.45, 120
 
 type Timer = Callable[[str, int], float]  # (a workload, epochs) -> seconds
 
@@ -66,14 +66,14 @@ def _in_turns(timers: dict[str, Timer], peers: set[str], name: str, seconds: flo
         timer(name, 1)
     pace = {title: 1 / timer(name, 1) for title, timer in timers.items()}  # epochs a second
     speeds = {title: list[float]() for title in timers}
-    for repeat in range(repeats):
-        fastest = max((max(speeds[title], default=0) for title in peers & timers.keys()), default=0)
+    for _ in range(repeats):
+        fastest = max((pace[title] for title in peers & timers.keys()), default=0)
         for title, timer in timers.items():
-            if repeat < 2 or title not in peers or max(speeds[title]) > _FAR_BEHIND * fastest:
+            if title not in peers or pace[title] > _FAR_BEHIND * fastest:
                 epochs = max(1, round(seconds * pace[title]))
                 pace[title] = epochs / timer(name, epochs)
                 speeds[title].append(WORKLOADS[name].rows * pace[title])
-    return {title: median(each) for title, each in speeds.items()}
+    return {title: median(each or [WORKLOADS[name].rows * pace[title]]) for title, each in speeds.items()}
 
 
 def race(
@@ -86,7 +86,7 @@ def race(
 ) -> list[dict[str, float]]:
     """For each workload, each contender's median of samples a second, after two epochs to warm up.
 
-    A peer that is far behind after two turns takes no more.
+    A peer sits out the turns in which it is far behind the fastest.
     """
     peers = {title for title, contender in contenders.items() if contender.library != "distnet"}
     with ExitStack() as stack:
