@@ -15,7 +15,7 @@ from .fuse import is_fusable
 from .methods import BFLOAT16, DENSE
 
 _BLOCK_BYTES = 64 << 10  # of a region's largest value
-_SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 16 << 10, 320 << 10
+_SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 16 << 10, 2 << 20  # the latter where one sample cannot be cut
 _LIVE_BYTES = 512 << 10  # of all values of a block that are needed at one time
 _LARGEST_WHOLE_BYTES = 64 << 10  # of what every block reads, such as a weight
 _LARGE_BYTES, _LEAST_PASSED_BYTES = 128 << 10, 512 << 10  # less stays in the cache anyway
