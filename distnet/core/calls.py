@@ -61,7 +61,7 @@ def _runs_whole(traced: Traced, arrays: Sequence[np.ndarray]) -> bool:
     # A layer of the user's own may look across rows unseen.
     if sum(array.size for array in arrays) < 256 or compiled.calls_python or "whole" in compiled.placements:
         return True
-    return compiled.mixes_rows or len(arrays[0]) <= compiled.block_rows
+    return compiled.mixes_rows or (len(arrays[0]) <= compiled.block_rows and is_small(traced, arrays))
 
 
 def _in_blocks(runner: Runner, traced: Traced, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

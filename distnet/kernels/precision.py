@@ -15,7 +15,7 @@ from .runtime.tracing import Pointer, Value, loop, quotient, share
 from .tile import PAIRS
 from .vectors import lanes, load, store, where
 
-COST = 0.55  # of a product, as a share of its time in float32
+COST = 0.7  # of a product with its conversions, as a share of its time in float32
 
 
 def round_to_bfloat16(x: Value) -> Value:
