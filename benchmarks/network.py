@@ -20,13 +20,14 @@ from .workloads import STANDARD, WORKLOADS, Workload
 
 ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
 ACROSS_HOSTS = {name: WORKLOADS[name] for name in (*STANDARD, "transformer", "fno")}
+_DDP_SECONDS = 3  # since across hosts each call of `fit` records its step anew
 EVEN_LAYERS = Workload((512,), (512,) * 8 + (10,), 4096, 5 * 4096, "tanh")
 
 
 def ddp(repeats: int) -> None:
     names = list(ACROSS_HOSTS)
     contenders = {library: Contender(library, 2, (), hosts(2, "10gbit")) for library in ("distnet", "torch")}
-    own, peer = np.array([list(speeds.values()) for speeds in race(contenders, names, 1, repeats)]).T
+    own, peer = np.array([list(speeds.values()) for speeds in race(contenders, names, _DDP_SECONDS, repeats)]).T
     lines = {"distnet": (own, "{:,.0f}"), "DDP": (peer, "{:,.0f}"), "ratio": (own / peer, "{:.1f}x")}
     rows = ([title, *map(form.format, (*values, geometric_mean(values)))] for title, (values, form) in lines.items())
     print_table([["10 Gbit/s, samples a second", *names, "geometric mean"], *rows])

@@ -186,6 +186,7 @@ def identity_of(reduction: str, dtype: DTypeLike) -> float | int:
     return lowest if reduction == "max" else highest
 
 
+@functools.cache
 def has_code(name: str, dtype: DTypeLike) -> bool:
     """Whether a formula may hold this term. For a comparison, `dtype` may be its operands' type."""
     dtype = np.dtype(dtype)
