@@ -10,7 +10,7 @@ from .elementwise import add, assign, update
 from .fetching import NOTHING
 from .offsets import offsets
 from .panels import Matrix, add_up, is_contiguous, packable, partial_sums
-from .product_loops import Blocking, Finish, activate_tile, dot_rows, multiply, pack_panels
+from .product_loops import LEFT_BLOCK_BYTES, Blocking, Finish, activate_tile, dot_rows, multiply, pack_panels
 from .runtime.arguments import FLOAT, INTEGER, Setting, setting
 from .runtime.processor import LINE_BYTES, lanes_of
 from .runtime.tape import empty, is_shared_out, launch
@@ -18,8 +18,9 @@ from .runtime.tracing import INDEX
 from .runtime.workspace import aligned_zeros
 from .tile import DEEPEST, HEIGHTS, WIDEST, result_dtype, tile_codes
 
-_LEFT_BLOCK_BYTES = 384 << 10  # stays in the second-level cache while panels pass it
 _SLAB_ROWS, _COLD_BYTES = 240, 1 << 21
+_PANELS_THAT_REPAY_PACKING, _LEAST_PACKED_BYTES = 4, 128 << 10  # of a left operand
+_SPARE_STEPS = 3  # between its tiles, which would else share cache sets
 
 
 class Packed(NamedTuple):
@@ -49,7 +50,7 @@ def _launch(left: np.ndarray, right: Matrix | Packed, parts: np.ndarray, batch_a
     summed, columns, dtype = one_right.shape[:-1], parts.shape[-1], left.dtype
     count, rows = math.prod(left.shape[:batch_axes]), math.prod(parts.shape[1 + batch_axes : -1])
     depth = math.prod(summed)
-    blocking = _blocking(one_right, rows, -(-depth // len(parts)), _is_streamed(left[(0,) * batch_axes]))
+    blocking = _blocking(one_right, rows, -(-depth // len(parts)), left[(0,) * batch_axes])
     work = count * (rows + 8) * -(-columns // lanes_of(dtype)) * depth // 2
     launch(
         multiply,
@@ -148,7 +149,7 @@ def _is_streamed(left: np.ndarray) -> bool:
     )
 
 
-def _blocking(right: np.ndarray, rows: int, depth: int, is_streamed: bool) -> Blocking:
+def _blocking(right: np.ndarray, rows: int, depth: int, left: np.ndarray) -> Blocking:
     columns, panel_width = right.shape[-1], WIDEST * lanes_of(right.dtype)
     few_rows = rows <= HEIGHTS[WIDEST]
     is_near = columns <= 4 * panel_width and columns * right.itemsize % LINE_BYTES == 0  # its rows' lines, in the cache
@@ -156,9 +157,26 @@ def _blocking(right: np.ndarray, rows: int, depth: int, is_streamed: bool) -> Bl
     # With few rows the right operand is read once, and a shallow block streams it row by row.
     deepest = 16 if direct and few_rows and columns > 2 * panel_width else DEEPEST
     block_depth = max(1, -(-depth // max(1, -(-depth // deepest))))
-    block_rows = rows if columns <= panel_width else _LEFT_BLOCK_BYTES // (block_depth * right.itemsize)
+    packs_left = _is_worth_packing(left, right) and columns >= _PANELS_THAT_REPAY_PACKING * panel_width
+    row_bytes = (block_depth + _SPARE_STEPS * packs_left) * right.itemsize
+    block_rows = rows if columns <= panel_width else LEFT_BLOCK_BYTES // row_bytes
     blocks = -(-rows // block_rows)
     block_rows = -(-rows // (24 * blocks)) * 24
     # With nothing to pack, a slab of rows can go through all of the depth while it is in the cache.
     slab_rows = min(block_rows, _SLAB_ROWS) if direct and columns <= panel_width else block_rows * blocks
-    return Blocking(slab_rows, min(slab_rows, block_rows), block_depth, columns if direct else 0, is_streamed)
+    sizes = slab_rows, min(slab_rows, block_rows), block_depth
+    packed_left = _packed_offsets(*sizes[1:]) if packs_left else None
+    return Blocking(*sizes, columns if direct else 0, _is_streamed(left), packed_left)
+
+
+def _is_worth_packing(left: np.ndarray, right: np.ndarray) -> bool:
+    """Whether it is transposed, and large. A tile would use a fraction of each line, and the lines share cache sets."""
+    is_transposed = left.ndim == right.ndim and left.strides[0] == left.itemsize and not is_contiguous(left, -1)
+    return is_transposed and left.nbytes >= _LEAST_PACKED_BYTES
+
+
+def _packed_offsets(rows: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of the rows and the steps of a block in which each tile's numbers lie in the order that it reads them."""
+    height = HEIGHTS[WIDEST]
+    tile, row = np.divmod(np.arange(rows), height)
+    return tile * height * (depth + _SPARE_STEPS) + row, np.arange(depth) * height

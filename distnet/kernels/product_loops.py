@@ -8,11 +8,15 @@ from .fetching import fetch
 from .panels import Matrix, own_block
 from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES
-from .runtime.tracing import INDEX, Pointer, Value, Variable, invoke, loop, otherwise, quotient, share, when
-from .tile import DEEPEST, WIDEST, Tiles
+from .runtime.tracing import INDEX, Pointer, Value, Variable, invoke, loop, otherwise, quotient, repeat_while, share, when
+from .tile import DEEPEST, HEIGHTS, STEPS_IN_TURN, WIDEST, Tiles
 from .vectors import broadcast, chunks, lanes, load, maximum, minimum, prefetch, stack_array, store, sum_lanes, where
 
-_MOST_FETCHED_LINES = 32  # after one tile; more would wait for each other
+_MOST_FETCHED_LINES = 32  # after one strip; more would wait for each other
+_STRIP_STEPS, _MOST_TILES = 256, 8  # of a strip: shallow tiles share the cost of a call
+_STEPS_AHEAD = 8  # of packing a left operand
+LEFT_BLOCK_BYTES = 384 << 10  # stays in the second-level cache while panels pass it
+_LEFT_ROOM_BYTES = LEFT_BLOCK_BYTES + (128 << 10)  # its rows are rounded up to whole tiles
 
 
 class Blocking(NamedTuple):
@@ -21,6 +25,7 @@ class Blocking(NamedTuple):
     depth: Any
     direct_stride: Any  # of a right operand that needs no packing, or else 0
     is_left_streamed: Any
+    packed_left: Any  # the offsets of rows and of steps in a copy of a block, or None to read the operand in place
 
 
 class Finish(NamedTuple):
@@ -66,13 +71,15 @@ class _Multiplication:
     ) -> None:
         self._tiles, self._finish, self._size, self._is_alone = tiles, finish, lanes(like), is_alone
         self._rows, (self._leftmost, self._rightmost) = block
-        self._slab_rows, self._block_rows, self._block_depth, self._direct_stride, self._is_left_streamed = blocking
+        self._slab_rows, self._block_rows, self._block_depth, self._direct_stride = blocking[:4]
+        self._is_left_streamed, self._packed_left = blocking.is_left_streamed, blocking.packed_left
+        self._strip_tiles = minimum(maximum(quotient(_STRIP_STEPS, self._block_depth), 1), _MOST_TILES)
         self._packed = stack_array(like.dtype, (DEEPEST + 16) * WIDEST * self._size)
-        self._lines, self._no_lines = stack_array(INDEX, (WIDEST + 1) * DEEPEST), stack_array(INDEX, DEEPEST)
+        self._lines, self._no_lines = stack_array(INDEX, (WIDEST + 2) * DEEPEST), stack_array(INDEX, 2 * DEEPEST)
         self._clear(self._no_lines)
 
     def _clear(self, lines: Pointer) -> None:
-        for at, count in chunks(0, self._block_depth, lanes(lines)):
+        for at, count in chunks(0, self._block_depth * (self._strip_tiles + 1), lanes(lines)):
             store(lines, at, broadcast(lines, 0), count)
 
     def emit(self, left: Any, right: Matrix, out: Any, first: Value, last: Value) -> None:
@@ -87,16 +94,34 @@ class _Multiplication:
             with when((self._direct_stride == 0) & (self._rightmost - self._leftmost > panel_width)):
                 line_count.value = _list_lines(self._lines, right, start, stop)
                 self._clear(self._lines + line_count.value)
-            operand = left[0], left[1], left[2] + start, stop - start
             ends = (start == first) & (self._finish.accumulate == 0), stop == last
             for block in loop(slab[0], slab[1], self._block_rows):
                 rows = block, minimum(block + self._block_rows, slab[1])
+                operand = self._left_block(left, rows, start, stop)
                 for column in loop(self._leftmost, self._rightmost, panel_width):
                     width = minimum(self._rightmost - column, panel_width)
                     panel = self._panel(right, column, width, start, stop)
                     lines_left = where(column + width < self._rightmost, line_count.value, 0)
                     ahead = right.base + (column + width) * right.column_stride, lines_left
                     self._pass_panel(operand, panel, (*out, column, width), rows, ends, ahead)
+
+    def _left_block(self, left: Any, rows: Any, start: Value, stop: Value) -> Any:
+        (base, row_offsets, steps), (top, bottom), height = left, rows, HEIGHTS[WIDEST]
+        if self._packed_left is None:
+            return base, row_offsets, steps + start, stop - start
+        copy_rows, copy_steps = self._packed_left
+        copy = stack_array(base.dtype, _LEFT_ROOM_BYTES // base.dtype.itemsize)
+        whole, line = quotient(bottom - top, height) * height, LINE_BYTES // base.dtype.itemsize
+        for step in loop(start, stop):
+            source, target = base + (steps[step] + top), copy + (step - start) * height
+            coming = base + (steps[minimum(step + _STEPS_AHEAD, stop - 1)] + top)
+            for at in loop(0, bottom - top + line - 1, line):
+                prefetch(coming, at)
+            for row in loop(0, whole, height):
+                store(target, copy_rows[row], load(source, row, width=height))
+            for row in loop(whole, (bottom - top + 1) & -2):
+                target[copy_rows[row]] = source[minimum(row, bottom - top - 1)]
+        return copy, copy_rows + -top, copy_steps, stop - start
 
     def _panel(self, right: Matrix, column: Value, width: Value, start: Value, stop: Value) -> tuple[Pointer, Value]:
         padded = (width + self._size - 1) & -self._size
@@ -113,21 +138,24 @@ class _Multiplication:
         (out_base, out_rows, column, width), (is_first, is_last), (next_panel, line_count) = out, ends, ahead
         target, vectors, fetched = out_base + column, (width + self._size - 1) // self._size, Variable(0)
         begin, tallest = where(is_first, (self._finish.bias + column, 0), (target, 1)), self._tiles.height(vectors)
-        for row in loop(rows[0], rows[1], tallest):
-            height, tile = minimum(tallest, rows[1] - row), (target, out_rows + row, width)
+        strip, row_count = tallest * self._strip_tiles, Variable(rows[0])
+        for _ in repeat_while(lambda: row_count.value < rows[1]):
+            row = row_count.value
+            height = where(rows[1] - row <= strip + 2, rows[1] - row, strip)  # two rows would be a poor strip
+            tile, row_count.value = (target, out_rows + row, width), row + height
             lines = where(fetched.value < line_count, self._lines + fetched.value, self._no_lines)
             with when((self._is_left_streamed != 0) & (column == self._leftmost)):
-                near, far = (left_rows[minimum(row + tiles * tallest, self._rows[1] - 1)] for tiles in (2, 3))
+                near, far = (left_rows[minimum(row + strips * strip, self._rows[1] - 1)] for strips in (2, 3))
                 line, end = LINE_BYTES // left_base.dtype.itemsize, left_base + left_steps[maximum(depth - 1, 0)]
-                for at in loop(maximum(near, far - 2 * _MOST_FETCHED_LINES * line), far, line):
+                for at in loop(maximum(near, far - 2 * _MOST_FETCHED_LINES * line * self._strip_tiles), far, line):
                     prefetch(end, at, locality=2)
             sources = left_base, left_rows + row, left_steps, depth
-            self._tiles.run(height, vectors, sources, panel, tile, begin, (next_panel, lines))
+            self._tiles.run(height, vectors, sources, panel, tile, begin, (next_panel, lines, depth // STEPS_IN_TURN))
             with when(is_last & (self._finish.activate != 0)):
                 invoke(self._finish.activate, tile, height, self._finish.slope)
-            fetched.value += depth
+            fetched.value += depth // STEPS_IN_TURN * self._strip_tiles
             with when(self._is_alone):
-                fetch(self._finish.coming, minimum(depth, _MOST_FETCHED_LINES))
+                fetch(self._finish.coming, minimum(depth * self._strip_tiles, _MOST_FETCHED_LINES))
 
 
 @Kernel

@@ -13,14 +13,16 @@ from llvmlite import ir
 from .runtime.arguments import INTEGER, Fixed
 from .runtime.cache import Code
 from .runtime.launch import Kernel
-from .runtime.processor import VECTOR_REGISTERS, lanes_of
-from .runtime.tracing import INDEX, Value, Variable, builder, call, constant, invoke, loop
-from .vectors import broadcast, load, prefetch, stack_array, store, where, whole_or_masked
+from .runtime.processor import LINE_BYTES, VECTOR_BYTES, VECTOR_REGISTERS, lanes_of
+from .runtime.tracing import INDEX, Pointer, Value, Variable, builder, call, constant, invoke, loop, minimum, otherwise, quotient, when
+from .vectors import broadcast, in_order, load, prefetch, stack_array, store, where, whole_or_masked
 
 WIDEST = VECTOR_REGISTERS // 8
 # Rows for 0, 1, 2... vectors: three quarters of the registers hold sums, and each row needs a pointer.
 HEIGHTS = tuple(min(10, VECTOR_REGISTERS * 3 // 4 // max(1, vectors)) for vectors in range(WIDEST + 1))
+_SHARES_LAST_ROWS = 2 * WIDEST < 8  # as 4 and 4, not 6 and 2: fewer than 8 sums wait for each other
 DEEPEST = 512
+STEPS_IN_TURN = 4 // WIDEST  # of a tile's loop, whose own instructions would else hold up a narrow one
 _HEIGHT_COUNT = max(HEIGHTS) // 2
 PAIRS = np.dtype(np.uint32)  # two bfloat16 numbers that are neighbours along the depth
 
@@ -47,33 +49,55 @@ def _multiply_add(left: Value, right: Value, total: Value) -> Value:
 
 
 @Kernel
-def _tile(_task: Any, height: int, vectors: int, left: Any, right: Any, out: Any, start: Any, ahead: Any) -> None:
+def _tile(_task: Any, height: int, vectors: int, count: Value, left: Any, right: Any, out: Any, *others: Any) -> None:
+    """`count` tiles, one below the other."""
+    start, (ahead_base, ahead_lines, lines_per_tile) = others
+    for tile in loop(0, count):
+        own_left, own_out = ((base, rows + tile * height, *rest) for base, rows, *rest in (left, out))
+        _emit_tile(height, vectors, own_left, right, own_out, start, (ahead_base, ahead_lines + tile * lines_per_tile))
+
+
+def _emit_tile(height: int, vectors: int, left: Any, right: Any, out: Any, start: Any, ahead: Any) -> None:
     left_base, left_rows, left_steps, depth = left
     (panel, panel_stride), (out_base, out_rows, columns) = right, out
     (start_base, start_is_out), (ahead_base, ahead_lines) = start, ahead
     width, last = lanes_of(out_base.dtype), vectors - 1
 
-    sources = [start_base + out_rows[row] * start_is_out for row in range(height)]
-    sums = [[Variable(load(source, v * width)) for v in range(last)] for source in sources]
-    for row_sums in sums:
-        row_sums.append(Variable(broadcast(out_base, 0)))
-    for mask in whole_or_masked(columns - last * width, width):
-        for source, row_sums in zip(sources, sums, strict=True):
-            row_sums[last].value = load(source, last * width, mask)
-    for row in range(height):
-        target = out_base + out_rows[row]
+    sums = [[Variable(broadcast(out_base, 0)) for _ in range(vectors)] for _ in range(height)]
+
+    def begin(source: Pointer, rows: list[list[Variable]], mask: Value | None) -> None:
         for v in range(vectors):
-            prefetch(target, v * width, write=True)
-    row_starts = [left_base + left_rows[row] for row in range(height)]
-    for step in loop(0, depth):
+            first = load(source, v * width, mask if v == last else None)
+            for row_sums in rows:
+                row_sums[v].value = first
+
+    def add(step: Value) -> None:
         source, offset = panel + step * panel_stride, left_steps[step]
         across = [load(source, v * width) for v in range(vectors)]
-        if vectors == WIDEST:
-            prefetch(ahead_base, ahead_lines[step], locality=2)
         for row_start, row_sums in zip(row_starts, sums, strict=True):
             number = row_start[offset].splat(width)
             for vector, total in zip(across, row_sums, strict=True):
-                total.value = _multiply_add(number, vector, total.value)
+                summed = _multiply_add(number, vector, total.value)
+                total.value = in_order(summed) if STEPS_IN_TURN > 1 else summed
+
+    for mask in whole_or_masked(columns - last * width, width):
+        with when(start_is_out != 0):
+            for row, row_sums in enumerate(sums):
+                begin(out_base + out_rows[row], [row_sums], mask)
+        with otherwise():
+            begin(start_base, sums, mask)
+    for row in range(height):
+        target = out_base + out_rows[row]
+        for v in range(0, vectors, LINE_BYTES // VECTOR_BYTES):
+            prefetch(target, v * width, write=True)
+    row_starts, turns = [left_base + left_rows[row] for row in range(height)], depth // STEPS_IN_TURN
+    for turn in loop(0, turns):
+        if vectors == WIDEST:
+            prefetch(ahead_base, ahead_lines[turn], locality=2)
+        for step in range(STEPS_IN_TURN):
+            add(turn * STEPS_IN_TURN + step)
+    for step in loop(turns * STEPS_IN_TURN, depth) if STEPS_IN_TURN > 1 else ():
+        add(step)
     for mask in whole_or_masked(columns - last * width, width):
         for row, row_sums in enumerate(sums):
             target = out_base + out_rows[row]
@@ -88,8 +112,8 @@ def result_dtype(operands: np.dtype) -> np.dtype:
 @functools.cache
 def _tile_code(dtype: np.dtype, height: int, vectors: int) -> Code:
     out = result_dtype(dtype)
-    operands = (dtype, INDEX, INDEX, INTEGER), (dtype, INTEGER), (out, INDEX, INTEGER), (out, INTEGER), (dtype, INDEX)
-    return _tile.code(Fixed(height), Fixed(vectors), *operands)
+    operands = (dtype, INDEX, INDEX, INTEGER), (dtype, INTEGER), (out, INDEX, INTEGER), (out, INTEGER)
+    return _tile.code(Fixed(height), Fixed(vectors), INTEGER, *operands, (dtype, INDEX, INTEGER))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,6 +125,7 @@ def tile_codes(dtype: np.dtype, columns: int, rows: int | None = None) -> tuple[
         tallest = HEIGHTS[vectors] if vectors else 0
         used = range(tallest + 1) if rows is None or not vectors else (min(rows, tallest), rows % tallest)
         heights = {count + count % 2 for count in used}
+        heights |= {4} if _SHARES_LAST_ROWS and vectors == WIDEST and {2, tallest} <= heights else set()
         codes += [_tile_code(dtype, h, vectors) if h in heights else 0 for h in range(2, max(HEIGHTS) + 1, 2)]
     return tuple(codes)
 
@@ -126,7 +151,18 @@ class Tiles:
 
         left: base, row offsets, depth offsets, depth.  right: panel, row stride.
         out: base, row offsets, columns.  start: one row of biases and 0, or the base of `out` and 1.
-        ahead: base and offsets of cache lines to fetch meanwhile, one for each step.
+        ahead: base and offsets of cache lines to fetch meanwhile, one for each turn; how far on the next tile's begin.
         """
-        place = where(vectors == WIDEST, 0, _HEIGHT_COUNT) + ((rows - 1) >> 1)
-        invoke(self._addresses[place], left, right, out, start, ahead)
+        tallest, done = self.height(vectors), Variable(0)
+        whole = quotient(rows + 1, tallest)
+        rest = ((rows + 1) & -2) - whole * tallest
+        runs = (whole, tallest), (minimum(rest, 1), rest)
+        if _SHARES_LAST_ROWS:
+            is_short = (vectors == WIDEST) & (rest == 2) & (whole != 0)
+            runs = where(is_short, ((whole - 1, tallest), (2, 4)), runs)
+        for count, height in runs:
+            with when(count != 0):
+                place = where(vectors == WIDEST, 0, _HEIGHT_COUNT) + ((height - 1) >> 1)
+                own_left, own_out = ((base, offsets + done.value, *more) for base, offsets, *more in (left, out))
+                invoke(self._addresses[place], count, own_left, right, own_out, start, ahead)
+                done.value += count * height

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from .runtime.processor import LINE_BYTES, lanes_of
+from .runtime.processor import IS_X86, LINE_BYTES, lanes_of
 from .runtime.tracing import Variable, allocate, loop, otherwise, when
 from .runtime.values import Pointer, Value, as_value, builder, call, llvm_type, maximum, minimum, stored_dtype, where
 
@@ -16,6 +16,7 @@ __all__ = [
     "chunks",
     "first_lanes",
     "fold",
+    "in_order",
     "lane_numbers",
     "lanes",
     "largest_lane",
@@ -112,6 +113,12 @@ def prefetch(pointer: Pointer, offset: Value | int, write: bool = False, localit
     """Start fetching a cache line. Any address is safe."""
     address = (pointer + offset).cast(ir.IntType(8))
     call("llvm.prefetch.p0", ir.VoidType(), address, _INT32(int(write)), _INT32(locality), _INT32(1))
+
+
+def in_order(vector: Value) -> Value:
+    """Have it computed before any later load. LLVM would gather the loads, and run out of registers."""
+    signature = ir.FunctionType(vector.ir.type, [vector.ir.type])
+    return vector.like(builder().asm(signature, "", "=v,0" if IS_X86 else "=w,0", [vector.ir], side_effect=True))
 
 
 def stack_array(dtype: np.dtype, size: int) -> Pointer:

@@ -67,11 +67,9 @@ def _multiply(
         for column in loop(0, columns, WIDEST * size):
             panel, vectors = column // (WIDEST * size), minimum((columns - column + size - 1) // size, WIDEST)
             source, target = (each.after(point).base + panel * each.panel_stride for each in (right, results))
-            start, tallest = (zeros, 0) if adds is None else where(adds, (target, 1), (zeros, 0)), tiles.height(vectors)
-            for row in loop(0, rows, tallest):
-                operand = points.after(point).base, left_rows + row, steps, depth
-                height, result = minimum(tallest, rows - row), (target, out_rows + row, vectors * size)
-                tiles.run(height, vectors, operand, (source, right.row_stride), result, start, (source, steps))
+            start = (zeros, 0) if adds is None else where(adds, (target, 1), (zeros, 0))
+            operand, result = (points.after(point).base, left_rows, steps, depth), (target, out_rows, vectors * size)
+            tiles.run(rows, vectors, operand, (source, right.row_stride), result, start, (source, steps, 0))
 
 
 @Kernel
