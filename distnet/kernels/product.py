@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from .activations import relu
 from .elementwise import add, assign, update
 from .fetching import NOTHING
 from .offsets import offsets
 from .panels import Matrix, add_up, is_contiguous, packable, partial_sums
 from .product_loops import LEFT_BLOCK_BYTES, Blocking, Finish, activate_tile, dot_rows, multiply, pack_panels
 from .runtime.arguments import FLOAT, INTEGER, Setting, setting
-from .runtime.processor import LINE_BYTES, lanes_of
+from .runtime.processor import LINE_BYTES, VECTOR_BYTES, lanes_of
 from .runtime.tape import empty, is_shared_out, launch
 from .runtime.tracing import INDEX
 from .runtime.workspace import aligned_zeros
@@ -20,6 +21,10 @@ from .tile import DEEPEST, HEIGHTS, WIDEST, result_dtype, tile_codes
 
 _SLAB_ROWS, _COLD_BYTES = 240, 1 << 21
 _PANELS_THAT_REPAY_PACKING, _LEAST_PACKED_BYTES = 4, 128 << 10  # of a left operand
+# With few rows, the right operand is read in place: in blocks so deep, and fetched so many panels ahead. The processor
+# foresees rows of several lines by itself, if the block is shallow.
+_FEW_ROWS, _READING_ONCE = (24, (128, 3)) if WIDEST * VECTOR_BYTES <= LINE_BYTES else (HEIGHTS[WIDEST], (16, 0))
+_MOST_SWAPPED_ROWS, _DEPTH_A_SWAPPED_ROW = 16, 32
 _SPARE_STEPS = 3  # between its tiles, which would else share cache sets
 
 
@@ -94,11 +99,15 @@ def product(
     if accumulate and not is_plain_sum:
         update(add, (out,), out, product(left, right, empty(out.shape, dtype), bias, activation, slope))
         return out
+    if is_plain_sum and not accumulate and _is_better_swapped(left, right):
+        return assign(out, product(right.T, left.T).T)  # type: ignore[union-attr]
     parts = partial_sums(out, math.prod(right.shape[:-1])) if is_plain_sum else out[None]
-    activate = activate_tile.code(activation, (dtype, INDEX, INTEGER), INTEGER, FLOAT) if activation else 0
+    is_apart = activation not in (None, relu)
+    activate = activate_tile.code(activation, (dtype, INDEX, INTEGER), INTEGER, FLOAT) if is_apart else 0
     bias = aligned_zeros(out.shape[-1:], dtype) if bias is None else bias
     matrix = right if isinstance(right, Packed) else packable(right)
-    _launch(left, matrix, parts, 0, Finish(bias, accumulate and len(parts) == 1, activate, setting(slope), coming))
+    finish = Finish(bias, accumulate and len(parts) == 1, activate, setting(slope), activation is relu, coming)
+    _launch(left, matrix, parts, 0, finish)
     return add_up(parts, out, accumulate)
 
 
@@ -136,9 +145,17 @@ def batched_product(
         product(over_batch(left), right[(0,) * (right.ndim - 2)], out, accumulate=accumulate, coming=coming)
     else:
         matrix = packable(right, right.ndim - 2)
-        finish = Finish(aligned_zeros((columns,), dtype), accumulate, 0, setting(0.0), coming)
+        finish = Finish(aligned_zeros((columns,), dtype), accumulate, 0, setting(0.0), False, coming)
         _launch(over_batch(left), matrix._replace(base=over_batch(matrix.base)), out[None], len(batch), finish)
     return out
+
+
+def _is_better_swapped(left: np.ndarray, right: np.ndarray | Packed) -> bool:
+    """Whether to transpose a few rows and their result, in place of a large right operand. The bits are the same."""
+    if isinstance(right, Packed) or not left.ndim == right.ndim == 2 or is_contiguous(right, -1):
+        return False
+    most_rows = min(_MOST_SWAPPED_ROWS, len(right) // _DEPTH_A_SWAPPED_ROW)
+    return len(left) <= most_rows < right.shape[1] and right.nbytes >= _LEAST_PACKED_BYTES
 
 
 def _is_streamed(left: np.ndarray) -> bool:
@@ -151,11 +168,11 @@ def _is_streamed(left: np.ndarray) -> bool:
 
 def _blocking(right: np.ndarray, rows: int, depth: int, left: np.ndarray) -> Blocking:
     columns, panel_width = right.shape[-1], WIDEST * lanes_of(right.dtype)
-    few_rows = rows <= HEIGHTS[WIDEST]
+    few_rows = rows <= _FEW_ROWS
     is_near = columns <= 4 * panel_width and columns * right.itemsize % LINE_BYTES == 0  # its rows' lines, in the cache
     direct = right.flags.c_contiguous and (columns <= panel_width or few_rows or is_near)
-    # With few rows the right operand is read once, and a shallow block streams it row by row.
-    deepest = 16 if direct and few_rows and columns > 2 * panel_width else DEEPEST
+    is_read_once = direct and few_rows and columns > 2 * panel_width
+    deepest, panels_ahead = _READING_ONCE if is_read_once else (DEEPEST, int(not direct))
     block_depth = max(1, -(-depth // max(1, -(-depth // deepest))))
     packs_left = _is_worth_packing(left, right) and columns >= _PANELS_THAT_REPAY_PACKING * panel_width
     row_bytes = (block_depth + _SPARE_STEPS * packs_left) * right.itemsize
@@ -166,7 +183,7 @@ def _blocking(right: np.ndarray, rows: int, depth: int, left: np.ndarray) -> Blo
     slab_rows = min(block_rows, _SLAB_ROWS) if direct and columns <= panel_width else block_rows * blocks
     sizes = slab_rows, min(slab_rows, block_rows), block_depth
     packed_left = _packed_offsets(*sizes[1:]) if packs_left else None
-    return Blocking(*sizes, columns if direct else 0, _is_streamed(left), packed_left)
+    return Blocking(*sizes, columns if direct else 0, panels_ahead, _is_streamed(left), packed_left)
 
 
 def _is_worth_packing(left: np.ndarray, right: np.ndarray) -> bool:

@@ -8,7 +8,19 @@ from .fetching import fetch
 from .panels import Matrix, own_block
 from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES
-from .runtime.tracing import INDEX, Pointer, Value, Variable, invoke, loop, otherwise, quotient, repeat_while, share, when
+from .runtime.tracing import (
+    INDEX,
+    Pointer,
+    Value,
+    Variable,
+    invoke,
+    loop,
+    otherwise,
+    quotient,
+    repeat_while,
+    share,
+    when,
+)
 from .tile import DEEPEST, HEIGHTS, STEPS_IN_TURN, WIDEST, Tiles
 from .vectors import broadcast, chunks, lanes, load, maximum, minimum, prefetch, stack_array, store, sum_lanes, where
 
@@ -24,6 +36,7 @@ class Blocking(NamedTuple):
     rows: Any
     depth: Any
     direct_stride: Any  # of a right operand that needs no packing, or else 0
+    panels_ahead: Any  # at which it is fetched, or else 0
     is_left_streamed: Any
     packed_left: Any  # the offsets of rows and of steps in a copy of a block, or None to read the operand in place
 
@@ -33,6 +46,7 @@ class Finish(NamedTuple):
     accumulate: Any
     activate: Any  # the code of `activate_tile`, or 0
     slope: Any
+    rectifies: Any  # which the tile itself does
     coming: Any  # a stack of `fetching`
 
 
@@ -71,7 +85,7 @@ class _Multiplication:
     ) -> None:
         self._tiles, self._finish, self._size, self._is_alone = tiles, finish, lanes(like), is_alone
         self._rows, (self._leftmost, self._rightmost) = block
-        self._slab_rows, self._block_rows, self._block_depth, self._direct_stride = blocking[:4]
+        self._slab_rows, self._block_rows, self._block_depth, self._direct_stride, self._panels_ahead = blocking[:5]
         self._is_left_streamed, self._packed_left = blocking.is_left_streamed, blocking.packed_left
         self._strip_tiles = minimum(maximum(quotient(_STRIP_STEPS, self._block_depth), 1), _MOST_TILES)
         self._packed = stack_array(like.dtype, (DEEPEST + 16) * WIDEST * self._size)
@@ -91,7 +105,7 @@ class _Multiplication:
         panel_width = WIDEST * self._size
         for start in loop(first, maximum(last, first + 1), self._block_depth):
             stop, line_count = minimum(start + self._block_depth, last), Variable(0)
-            with when((self._direct_stride == 0) & (self._rightmost - self._leftmost > panel_width)):
+            with when((self._panels_ahead != 0) & (self._rightmost - self._leftmost > panel_width)):
                 line_count.value = _list_lines(self._lines, right, start, stop)
                 self._clear(self._lines + line_count.value)
             ends = (start == first) & (self._finish.accumulate == 0), stop == last
@@ -102,7 +116,7 @@ class _Multiplication:
                     width = minimum(self._rightmost - column, panel_width)
                     panel = self._panel(right, column, width, start, stop)
                     lines_left = where(column + width < self._rightmost, line_count.value, 0)
-                    ahead = right.base + (column + width) * right.column_stride, lines_left
+                    ahead = right.base + (column + self._panels_ahead * width) * right.column_stride, lines_left
                     self._pass_panel(operand, panel, (*out, column, width), rows, ends, ahead)
 
     def _left_block(self, left: Any, rows: Any, start: Value, stop: Value) -> Any:
@@ -150,7 +164,10 @@ class _Multiplication:
                 for at in loop(maximum(near, far - 2 * _MOST_FETCHED_LINES * line * self._strip_tiles), far, line):
                     prefetch(end, at, locality=2)
             sources = left_base, left_rows + row, left_steps, depth
-            self._tiles.run(height, vectors, sources, panel, tile, begin, (next_panel, lines, depth // STEPS_IN_TURN))
+            rectifies = where(is_last, self._finish.rectifies, 0)
+            self._tiles.run(
+                height, vectors, sources, panel, (*tile, rectifies), begin, (next_panel, lines, depth // STEPS_IN_TURN)
+            )
             with when(is_last & (self._finish.activate != 0)):
                 invoke(self._finish.activate, tile, height, self._finish.slope)
             fetched.value += depth // STEPS_IN_TURN * self._strip_tiles

@@ -1,5 +1,6 @@
 """The loops of a sparse product: marking the left operand, adding up its rows, and writing them out."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from .panels import Matrix, own_block, transpose_square
 from .runtime.arguments import INTEGER, Fixed
 from .runtime.cache import Code
 from .runtime.launch import Kernel
-from .runtime.processor import LINE_BYTES
+from .runtime.processor import LINE_BYTES, VECTOR_BYTES
 from .runtime.tracing import (
     INDEX,
     Pointer,
@@ -40,7 +41,8 @@ from .vectors import (
     whole_or_masked,
 )
 
-DEPTH, WIDEST, MOST_ROWS, _GROUP = 64, 8, 512, 16
+DEPTH, MOST_ROWS, _GROUP = 64, 512, 16
+WIDEST = 8 if VECTOR_BYTES == 64 else 12  # vectors of a panel, which must stay in the first-level cache
 
 
 def _non_zeros(row: Pointer, count: Value | None) -> Value:
@@ -71,12 +73,18 @@ def mark(task: Any, left: Matrix, rows: Value, depth: Value, blocks: Pointer, ma
 def _add_rows(_task: Any, vectors: int, left: Any, panel: Pointer, start: Any, sums: Pointer, ahead: Any) -> None:
     """`sums = start + left @ panel`, while fetching the lines that the next panel is packed from."""
     (blocks, marks, rows), (start_base, start_stride) = left, start
-    ahead_base, rows_ahead, row_stride, half_stride = ahead
+    ahead_base, done, row_stride, column_stride = ahead
     size, line = lanes(panel), LINE_BYTES // panel.dtype.itemsize
+    columns_a_row = -(-vectors * size // DEPTH)
+    fetching_rows = where(column_stride == 1, DEPTH, -(-vectors * size // columns_a_row)) - done
     for row in loop(0, rows):
-        with when(row < rows_ahead):
-            for index in range(WIDEST * size // line):
-                prefetch(ahead_base + row * row_stride + index // 4 * half_stride, index % 4 * line, locality=2)
+        with when(row < fetching_rows):
+            with when(column_stride == 1):
+                for at in range(0, vectors * size, line):
+                    prefetch(ahead_base + (done + row) * row_stride, at, locality=2)
+            with otherwise():
+                for column, at in itertools.product(range(columns_a_row), range(0, DEPTH, line)):
+                    prefetch(ahead_base + ((done + row) * columns_a_row + column) * column_stride, at, locality=2)
         numbers, source, target = blocks + row * DEPTH, start_base + row * start_stride, sums + row * (vectors * size)
         for at in range(0, DEPTH, line):
             prefetch(numbers, 4 * DEPTH + at)
@@ -158,7 +166,6 @@ def multiply(
     columns, by_split = where(together != 0, 1, slot_count * size), splits > 1
     (top, bottom), edges = own_block(where(by_split, (0, 1), task), rows, maximum(together, 16), columns, widest * size)
     leftmost, rightmost = where(together != 0, (0, slot_count), (edges[0] // size, edges[1] // size))
-    strides = where(column_stride == 1, (steps[1] - steps[0], 4 * size), (2 * column_stride, column_stride))
 
     def multiply_block(target: Pointer, row: Value, count: Value, own: Pointer, vectors: Value, span: Any) -> None:
         (first, last), stride, add_rows = span, vectors * size, where(vectors == widest, add_widest, add_rest)
@@ -176,7 +183,7 @@ def multiply(
                     _claim(height, vectors, own, result)
                 marked = blocks + (at + done) * DEPTH, marks + (at + done), height
                 begin = where(start == first, (biases, 0), (sums + done * stride, stride))
-                ahead = coming + done * strides[0], DEPTH - done, *strides
+                ahead = coming, done, steps[1] - steps[0], column_stride
                 invoke(add_rows, marked, panel, begin, where(stop < last, sums, finished), ahead)
                 with when(stop == last):
                     invoke(write, finished, height, vectors, own, result, slope)

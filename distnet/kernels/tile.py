@@ -10,11 +10,26 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from .activations import relu
 from .runtime.arguments import INTEGER, Fixed
 from .runtime.cache import Code
 from .runtime.launch import Kernel
 from .runtime.processor import LINE_BYTES, VECTOR_BYTES, VECTOR_REGISTERS, lanes_of
-from .runtime.tracing import INDEX, Pointer, Value, Variable, builder, call, constant, invoke, loop, minimum, otherwise, quotient, when
+from .runtime.tracing import (
+    INDEX,
+    Pointer,
+    Value,
+    Variable,
+    builder,
+    call,
+    constant,
+    invoke,
+    loop,
+    minimum,
+    otherwise,
+    quotient,
+    when,
+)
 from .vectors import broadcast, in_order, load, prefetch, stack_array, store, where, whole_or_masked
 
 WIDEST = VECTOR_REGISTERS // 8
@@ -59,7 +74,7 @@ def _tile(_task: Any, height: int, vectors: int, count: Value, left: Any, right:
 
 def _emit_tile(height: int, vectors: int, left: Any, right: Any, out: Any, start: Any, ahead: Any) -> None:
     left_base, left_rows, left_steps, depth = left
-    (panel, panel_stride), (out_base, out_rows, columns) = right, out
+    (panel, panel_stride), (out_base, out_rows, columns, rectifies) = right, out
     (start_base, start_is_out), (ahead_base, ahead_lines) = start, ahead
     width, last = lanes_of(out_base.dtype), vectors - 1
 
@@ -98,6 +113,9 @@ def _emit_tile(height: int, vectors: int, left: Any, right: Any, out: Any, start
             add(turn * STEPS_IN_TURN + step)
     for step in loop(turns * STEPS_IN_TURN, depth) if STEPS_IN_TURN > 1 else ():
         add(step)
+    with when(rectifies != 0):
+        for total in (total for row_sums in sums for total in row_sums):
+            total.value = relu(total.value, None)
     for mask in whole_or_masked(columns - last * width, width):
         for row, row_sums in enumerate(sums):
             target = out_base + out_rows[row]
@@ -112,7 +130,7 @@ def result_dtype(operands: np.dtype) -> np.dtype:
 @functools.cache
 def _tile_code(dtype: np.dtype, height: int, vectors: int) -> Code:
     out = result_dtype(dtype)
-    operands = (dtype, INDEX, INDEX, INTEGER), (dtype, INTEGER), (out, INDEX, INTEGER), (out, INTEGER)
+    operands = (dtype, INDEX, INDEX, INTEGER), (dtype, INTEGER), (out, INDEX, INTEGER, INTEGER), (out, INTEGER)
     return _tile.code(Fixed(height), Fixed(vectors), INTEGER, *operands, (dtype, INDEX, INTEGER))
 
 
@@ -150,7 +168,7 @@ class Tiles:
         """`out = start + left @ right` for `rows` rows, rounded up to an even number.
 
         left: base, row offsets, depth offsets, depth.  right: panel, row stride.
-        out: base, row offsets, columns.  start: one row of biases and 0, or the base of `out` and 1.
+        out: base, row offsets, columns, and 1 to apply ReLU.  start: one row of biases and 0, or the base of `out` and 1.
         ahead: base and offsets of cache lines to fetch meanwhile, one for each turn; how far on the next tile's begin.
         """
         tallest, done = self.height(vectors), Variable(0)

@@ -151,11 +151,19 @@ def largest_lane(vector: Value) -> Value:
     return fold(vector, maximum)
 
 
+def _interleaved(rows: list[Value], unit: int, span: int) -> list[Value]:
+    """Transpose squares of `span` lanes, made of units. Interleaving the two halves log2(n) times does it."""
+    size, half = rows[0].lanes, len(rows) // 2
+    places = np.arange(2 * size).reshape(2, size // span, 2, half, unit).transpose(2, 1, 3, 0, 4)
+    for _ in range(half.bit_length()):
+        rows = [rows[row].shuffle(picks.ravel().tolist(), rows[row + half]) for row in range(half) for picks in places]
+    return rows
+
+
 def transpose(rows: list[Value]) -> list[Value]:
-    """Transpose a square of vectors: interleaving the two halves log2(n) times does it."""
-    size, half = len(rows), len(rows) // 2
-    low = [lane // 2 + size * (lane % 2) for lane in range(size)]
-    high = [pick + half for pick in low]
-    for _ in range(size.bit_length() - 1):
-        rows = [rows[row].shuffle(picks, rows[row + half]) for row in range(half) for picks in (low, high)]
+    """A square of vectors: first within each 16 bytes, where shuffles are cheap, and then those as a whole."""
+    size, part = len(rows), 16 // rows[0].dtype.itemsize
+    rows = [row for top in range(0, size, part) for row in _interleaved(rows[top : top + part], 1, part)]
+    for first in range(part if size > part else 0):
+        rows[first::part] = _interleaved(rows[first::part], part, size)
     return rows

@@ -68,7 +68,7 @@ def _multiply(
             panel, vectors = column // (WIDEST * size), minimum((columns - column + size - 1) // size, WIDEST)
             source, target = (each.after(point).base + panel * each.panel_stride for each in (right, results))
             start = (zeros, 0) if adds is None else where(adds, (target, 1), (zeros, 0))
-            operand, result = (points.after(point).base, left_rows, steps, depth), (target, out_rows, vectors * size)
+            operand, result = (points.after(point).base, left_rows, steps, depth), (target, out_rows, vectors * size, 0)
             tiles.run(rows, vectors, operand, (source, right.row_stride), result, start, (source, steps, 0))
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime.processor import lanes_of
+from ..runtime.processor import VECTOR_BYTES, lanes_of
 from ..strides import spacing_of
 from .formula import ROW_REDUCTIONS, Formula
 from .stages import GROUP_ELEMENTS, Access, Program, RowKind, Stages, cost_of
@@ -21,6 +21,7 @@ _FEWEST_SUMMED_ROWS, _MOST_SUMMED_ROWS = 32, 128  # few make many partial sums; 
 _SUMMED_COLUMNS, _TRANSPOSED_COLUMNS = 1024, 64
 # Rough costs, in vector instructions.
 _ROW_COST, _GATHERED_ELEMENT_COST, _STREAM_COST = 6, 4, 3
+_COST_WORTH_PAIRING = 60  # two vectors then go through a long chain of instructions side by side
 
 
 type Steps = tuple[tuple[int, int], ...]  # each operand's strides between rows and between columns
@@ -188,6 +189,8 @@ def tiling_of(formula: Formula, shape: tuple[int, ...], layouts: tuple[Layout, .
     cost = functools.partial(_cost_as_columns, dtypes=dtypes, lanes=lanes, vector_cost=arithmetic + len(layouts))
     axes, row_axis = _arranged(given, dtypes, reduced, whole_rows, cost)
     rows, columns = axes[row_axis], axes[-1]
+    if arithmetic >= _COST_WORTH_PAIRING and VECTOR_BYTES < 64 and columns.size % (2 * lanes) == 0 and not whole_rows:
+        lanes *= 2
     reduces_rows = whole_rows or any(rows.strides[place] and not columns.strides[place] for place in reduced)
     is_narrow, is_long = columns.size <= lanes and rows.size > 1, reduces_rows and columns.size > GROUP_ELEMENTS
     kind: RowKind = "narrow" if is_narrow else "long" if is_long else "wide"
