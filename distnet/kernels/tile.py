@@ -168,7 +168,8 @@ class Tiles:
         """`out = start + left @ right` for `rows` rows, rounded up to an even number.
 
         left: base, row offsets, depth offsets, depth.  right: panel, row stride.
-        out: base, row offsets, columns, and 1 to apply ReLU.  start: one row of biases and 0, or the base of `out` and 1.
+        out: base, row offsets, columns, and 1 to apply ReLU.
+        start: one row of biases and 0, or the base of `out` and 1.
         ahead: base and offsets of cache lines to fetch meanwhile, one for each turn; how far on the next tile's begin.
         """
         tallest, done = self.height(vectors), Variable(0)
