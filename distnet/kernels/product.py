@@ -20,7 +20,7 @@ from .runtime.workspace import aligned_zeros
 from .tile import DEEPEST, HEIGHTS, WIDEST, result_dtype, tile_codes
 
 _SLAB_ROWS, _COLD_BYTES = 240, 1 << 21
-_PANELS_THAT_REPAY_PACKING, _LEAST_PACKED_BYTES = 4, 128 << 10  # of a left operand
+_PANELS_THAT_REPAY_PACKING, _LEAST_PACKED_BYTES = 4, 96 << 10  # of a left operand
 # With few rows, the right operand is read in place: in blocks so deep, and fetched so many panels ahead. The processor
 # foresees rows of several lines by itself, if the block is shallow.
 _FEW_ROWS, _READING_ONCE = (24, (128, 3)) if WIDEST * VECTOR_BYTES <= LINE_BYTES else (HEIGHTS[WIDEST], (16, 0))
