@@ -48,9 +48,10 @@ def margins_for(x: Any, window: Window, padding: str | Shape) -> Margins:
 
 
 def padded(x: Any, margins: Margins, modes: Modes) -> Any:
-    for axis, margin in enumerate(margins):
-        widths = [margin if each == axis + 1 else (0, 0) for each in range(x.ndim)]
-        x = np.pad(x, widths, _NUMPY_MODES[modes if isinstance(modes, str) else modes[axis]])
+    by_axis = (modes,) * len(margins) if isinstance(modes, str) else modes
+    for mode in dict.fromkeys(by_axis):
+        widths = (margin if own == mode else (0, 0) for margin, own in zip(margins, by_axis, strict=True))
+        x = np.pad(x, [(0, 0), *widths, (0, 0)], _NUMPY_MODES[mode])
     return x
 
 
