@@ -125,6 +125,30 @@ def test_long_wide_and_empty_products_do_not_depend_on_threads(shape, dtype):
     assert all(np.array_equal(results[0], other) for other in results)
 
 
+@both_types
+@pytest.mark.parametrize(
+    "shape", [(401, 601, 270), (29_000, 1, 259), (47, 4200, 257), (7, 530, 301), (16, 700, 99), (19, 259, 300)], ids=str
+)
+def test_the_layout_of_large_operands_changes_no_bit(shape, dtype):
+    """Transposed ones are packed or swapped, and few rows read the other operand in place."""
+    random = np.random.default_rng(0)
+    left, right = noise(random, shape[:2], dtype), noise(random, shape[1:], dtype)
+    expected = product(left, right)
+    close(expected, exact_product(left, right), scale=4 * math.sqrt(shape[1]))
+    for team in (1, 3):
+        with threads(team):
+            assert np.array_equal(product(guarded(left.T).T, right), expected)
+            assert np.array_equal(product(left, guarded(right.T).T), expected)
+
+
+@both_types
+def test_a_transposed_operand_with_several_summed_axes_adds_to_a_result(dtype):
+    random = np.random.default_rng(0)
+    left, right = (random.integers(-9, 9, (9, 40, size)).astype(dtype) for size in (75, 260))
+    found = product(guarded(left).T, right.swapaxes(0, 1), guarded(np.ones((75, 260), dtype)), accumulate=True)
+    assert np.array_equal(found, 1 + np.einsum("abi,abj", left, right))
+
+
 def test_float32_products_keep_all_24_bits():
     left = np.full((40, 1), 1 + 2.0**-23, np.float32)
     assert (product(left, np.ones((1, 70), np.float32)) == left).all()

@@ -4,28 +4,20 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from .activations import relu
+from .blocking import blocking_of, is_better_swapped
 from .elementwise import add, assign, update
 from .fetching import NOTHING
 from .offsets import offsets
 from .panels import Matrix, add_up, is_contiguous, packable, partial_sums
-from .product_loops import LEFT_BLOCK_BYTES, Blocking, Finish, activate_tile, dot_rows, multiply, pack_panels
+from .product_loops import Finish, activate_tile, dot_rows, multiply, pack_panels
 from .runtime.arguments import FLOAT, INTEGER, Setting, setting
-from .runtime.processor import LINE_BYTES, VECTOR_BYTES, lanes_of
+from .runtime.processor import lanes_of
 from .runtime.tape import empty, is_shared_out, launch
 from .runtime.tracing import INDEX
 from .runtime.workspace import aligned_zeros
-from .tile import DEEPEST, HEIGHTS, WIDEST, result_dtype, tile_codes
-
-_SLAB_ROWS, _COLD_BYTES = 240, 1 << 21
-_PANELS_THAT_REPAY_PACKING, _LEAST_PACKED_BYTES = 4, 96 << 10  # of a left operand
-# With few rows, the right operand is read in place: in blocks so deep, and fetched so many panels ahead. The processor
-# foresees rows of several lines by itself, if the block is shallow.
-_FEW_ROWS, _READING_ONCE = (24, (128, 3)) if WIDEST * VECTOR_BYTES <= LINE_BYTES else (HEIGHTS[WIDEST], (16, 0))
-_MOST_SWAPPED_ROWS, _DEPTH_A_SWAPPED_ROW = 16, 32
-_SPARE_STEPS = 3  # between its tiles, which would else share cache sets
+from .tile import WIDEST, result_dtype, tile_codes
 
 
 class Packed(NamedTuple):
@@ -55,7 +47,7 @@ def _launch(left: np.ndarray, right: Matrix | Packed, parts: np.ndarray, batch_a
     summed, columns, dtype = one_right.shape[:-1], parts.shape[-1], left.dtype
     count, rows = math.prod(left.shape[:batch_axes]), math.prod(parts.shape[1 + batch_axes : -1])
     depth = math.prod(summed)
-    blocking = _blocking(one_right, rows, -(-depth // len(parts)), left[(0,) * batch_axes])
+    blocking = blocking_of(one_right, rows, -(-depth // len(parts)), left[(0,) * batch_axes])
     work = count * (rows + 8) * -(-columns // lanes_of(dtype)) * depth // 2
     launch(
         multiply,
@@ -99,8 +91,8 @@ def product(
     if accumulate and not is_plain_sum:
         update(add, (out,), out, product(left, right, empty(out.shape, dtype), bias, activation, slope))
         return out
-    if is_plain_sum and not accumulate and _is_better_swapped(left, right):
-        return assign(out, product(right.T, left.T).T)  # type: ignore[union-attr]
+    if is_plain_sum and not accumulate and isinstance(right, np.ndarray) and is_better_swapped(left, right):
+        return assign(out, product(right.T, left.T).T)
     parts = partial_sums(out, math.prod(right.shape[:-1])) if is_plain_sum else out[None]
     is_apart = activation not in (None, relu)
     activate = activate_tile.code(activation, (dtype, INDEX, INTEGER), INTEGER, FLOAT) if is_apart else 0
@@ -148,52 +140,3 @@ def batched_product(
         finish = Finish(aligned_zeros((columns,), dtype), accumulate, 0, setting(0.0), False, coming)
         _launch(over_batch(left), matrix._replace(base=over_batch(matrix.base)), out[None], len(batch), finish)
     return out
-
-
-def _is_better_swapped(left: np.ndarray, right: np.ndarray | Packed) -> bool:
-    """Whether to transpose a few rows and their result, in place of a large right operand. The bits are the same."""
-    if isinstance(right, Packed) or not left.ndim == right.ndim == 2 or is_contiguous(right, -1):
-        return False
-    most_rows = min(_MOST_SWAPPED_ROWS, len(right) // _DEPTH_A_SWAPPED_ROW)
-    return len(left) <= most_rows < right.shape[1] and right.nbytes >= _LEAST_PACKED_BYTES
-
-
-def _is_streamed(left: np.ndarray) -> bool:
-    """Whether a left operand comes from memory, in order, but in steps that the processor would not foresee."""
-    low, high = byte_bounds(left)
-    return (
-        high - low >= _COLD_BYTES and is_contiguous(left, -1) and min(left.strides) >= 0 and left.shape[-1] <= DEEPEST
-    )
-
-
-def _blocking(right: np.ndarray, rows: int, depth: int, left: np.ndarray) -> Blocking:
-    columns, panel_width = right.shape[-1], WIDEST * lanes_of(right.dtype)
-    few_rows = rows <= _FEW_ROWS
-    is_near = columns <= 4 * panel_width and columns * right.itemsize % LINE_BYTES == 0  # its rows' lines, in the cache
-    direct = right.flags.c_contiguous and (columns <= panel_width or few_rows or is_near)
-    is_read_once = direct and few_rows and columns > 2 * panel_width
-    deepest, panels_ahead = _READING_ONCE if is_read_once else (DEEPEST, int(not direct))
-    block_depth = max(1, -(-depth // max(1, -(-depth // deepest))))
-    packs_left = _is_worth_packing(left, right) and columns >= _PANELS_THAT_REPAY_PACKING * panel_width
-    row_bytes = (block_depth + _SPARE_STEPS * packs_left) * right.itemsize
-    block_rows = rows if columns <= panel_width else LEFT_BLOCK_BYTES // row_bytes
-    blocks = -(-rows // block_rows)
-    block_rows = -(-rows // (24 * blocks)) * 24
-    # With nothing to pack, a slab of rows can go through all of the depth while it is in the cache.
-    slab_rows = min(block_rows, _SLAB_ROWS) if direct and columns <= panel_width else block_rows * blocks
-    sizes = slab_rows, min(slab_rows, block_rows), block_depth
-    packed_left = _packed_offsets(*sizes[1:]) if packs_left else None
-    return Blocking(*sizes, columns if direct else 0, panels_ahead, _is_streamed(left), packed_left)
-
-
-def _is_worth_packing(left: np.ndarray, right: np.ndarray) -> bool:
-    """Whether it is transposed, and large. A tile would use a fraction of each line, and the lines share cache sets."""
-    is_transposed = left.ndim == right.ndim and left.strides[0] == left.itemsize and not is_contiguous(left, -1)
-    return is_transposed and left.nbytes >= _LEAST_PACKED_BYTES
-
-
-def _packed_offsets(rows: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of the rows and the steps of a block in which each tile's numbers lie in the order that it reads them."""
-    height = HEIGHTS[WIDEST]
-    tile, row = np.divmod(np.arange(rows), height)
-    return tile * height * (depth + _SPARE_STEPS) + row, np.arange(depth) * height

@@ -152,11 +152,11 @@ class _Multiplication:
         (out_base, out_rows, column, width), (is_first, is_last), (next_panel, line_count) = out, ends, ahead
         target, vectors, fetched = out_base + column, (width + self._size - 1) // self._size, Variable(0)
         begin, tallest = where(is_first, (self._finish.bias + column, 0), (target, 1)), self._tiles.height(vectors)
-        strip, row_count = tallest * self._strip_tiles, Variable(rows[0])
-        for _ in repeat_while(lambda: row_count.value < rows[1]):
-            row = row_count.value
+        strip, next_row = tallest * self._strip_tiles, Variable(rows[0])
+        for _ in repeat_while(lambda: next_row.value < rows[1]):
+            row = next_row.value
             height = where(rows[1] - row <= strip + 2, rows[1] - row, strip)  # two rows would be a poor strip
-            tile, row_count.value = (target, out_rows + row, width), row + height
+            tile, next_row.value = (target, out_rows + row, width), row + height
             lines = where(fetched.value < line_count, self._lines + fetched.value, self._no_lines)
             with when((self._is_left_streamed != 0) & (column == self._leftmost)):
                 near, far = (left_rows[minimum(row + strips * strip, self._rows[1] - 1)] for strips in (2, 3))
@@ -164,13 +164,11 @@ class _Multiplication:
                 for at in loop(maximum(near, far - 2 * _MOST_FETCHED_LINES * line * self._strip_tiles), far, line):
                     prefetch(end, at, locality=2)
             sources = left_base, left_rows + row, left_steps, depth
-            rectifies = where(is_last, self._finish.rectifies, 0)
-            self._tiles.run(
-                height, vectors, sources, panel, (*tile, rectifies), begin, (next_panel, lines, depth // STEPS_IN_TURN)
-            )
+            rectifies, turns = where(is_last, self._finish.rectifies, 0), depth // STEPS_IN_TURN
+            self._tiles.run(height, vectors, sources, panel, (*tile, rectifies), begin, (next_panel, lines, turns))
             with when(is_last & (self._finish.activate != 0)):
                 invoke(self._finish.activate, tile, height, self._finish.slope)
-            fetched.value += depth // STEPS_IN_TURN * self._strip_tiles
+            fetched.value += turns * self._strip_tiles
             with when(self._is_alone):
                 fetch(self._finish.coming, minimum(depth * self._strip_tiles, _MOST_FETCHED_LINES))
 

@@ -109,8 +109,8 @@ def _emit_tile(height: int, vectors: int, left: Any, right: Any, out: Any, start
     for turn in loop(0, turns):
         if vectors == WIDEST:
             prefetch(ahead_base, ahead_lines[turn], locality=2)
-        for step in range(STEPS_IN_TURN):
-            add(turn * STEPS_IN_TURN + step)
+        for within in range(STEPS_IN_TURN):
+            add(turn * STEPS_IN_TURN + within)
     for step in loop(turns * STEPS_IN_TURN, depth) if STEPS_IN_TURN > 1 else ():
         add(step)
     with when(rectifies != 0):
