@@ -5,6 +5,7 @@ and multiplies them by one number from each of its rows of the left operand.
 """
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from .runtime.tracing import (
     loop,
     minimum,
     otherwise,
+    outline,
     quotient,
     when,
 )
@@ -67,9 +69,19 @@ def _multiply_add(left: Value, right: Value, total: Value) -> Value:
 def _tile(_task: Any, height: int, vectors: int, count: Value, left: Any, right: Any, out: Any, *others: Any) -> None:
     """`count` tiles, one below the other."""
     start, (ahead_base, ahead_lines, lines_per_tile) = others
+    emit = outline if STEPS_IN_TURN == 1 else operator.call  # a short turn has no time for spilled pointers
     for tile in loop(0, count):
         own_left, own_out = ((base, rows + tile * height, *rest) for base, rows, *rest in (left, out))
-        _emit_tile(height, vectors, own_left, right, own_out, start, (ahead_base, ahead_lines + tile * lines_per_tile))
+        emit(
+            _emit_tile,
+            height,
+            vectors,
+            own_left,
+            right,
+            own_out,
+            start,
+            (ahead_base, ahead_lines + tile * lines_per_tile),
+        )
 
 
 def _emit_tile(height: int, vectors: int, left: Any, right: Any, out: Any, start: Any, ahead: Any) -> None:
