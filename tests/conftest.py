@@ -23,6 +23,13 @@ def pytest_configure(config):
             config.get_terminal_writer()._file = io.StringIO()
 
 
+def pytest_collection_modifyitems(items):
+    """Where AVX2 is all that the processor has, running other tests again for it shows nothing new."""
+    from distnet.kernels.runtime.processor import INSTRUCTIONS
+
+    items[:] = [item for item in items if not (INSTRUCTIONS == "AVX2" and item.name.endswith("_on_avx2_alone"))]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report, error = (yield), call.excinfo and call.excinfo.value
