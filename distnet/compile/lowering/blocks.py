@@ -23,7 +23,8 @@ def _blocks(machine: Machine, node: Node, *arrays: np.ndarray) -> list[np.ndarra
     for x, count in zip((*arrays[:cut], *results), runs, strict=True):
         remaining.append(apart(contiguous(x)).reshape(count, -1))
     whole = [apart(x) for x in arrays[cut:]]
-    panels = packed_factors(bodies[0][0], dict(enumerate(whole, cut)))
+    is_reused = sum(count for _, count in bodies) > threads_at_hand()  # else each thread packs for its one block
+    panels = packed_factors(bodies[0][0], dict(enumerate(whole, cut))) if is_reused else {}
     for body, count in bodies:
         views, moving = [], []
         for place, like in enumerate((*body.arguments[:cut], *body.results)):
