@@ -6,9 +6,9 @@ import pytest
 from distnet.training.replica.replica import Replica
 
 
-@pytest.fixture(params=["shared memory", "allreduce", "fallback"])
+@pytest.fixture(params=["shared memory", "allreduce"])
 def strategy(request, monkeypatch):
-    """The value for `strategy=`. For the fallback, the system refuses to give shared memory."""
+    """The value for `strategy=`. A test may also ask for "fallback", where the system gives no shared memory."""
 
     def refuse(*_arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -163,6 +163,13 @@ def test_fit_gives_the_result_of_one_process(recipe, strategy):
     assert_close(result, train(recipe, comm=MPI.COMM_SELF))
 
 
+@pytest.mark.parametrize("strategy", ["fallback"], indirect=True)
+def test_without_shared_memory_the_result_is_that_of_allreduce(strategy):
+    expected = train("residual network", strategy="allreduce")
+    np.testing.assert_equal(train("residual network", strategy=strategy), expected)
+
+
+@pytest.mark.parametrize("strategy", ["shared memory", "allreduce", "fallback"], indirect=True)
 def test_the_summary_names_the_strategy_that_ran(strategy, request, capsys):
     fit(perceptron(), strategy=strategy, progress=True)
     expected = "shared memory" if "shared memory" in request.node.name else "allreduce"
