@@ -120,7 +120,7 @@ def test_plain_python_in_a_batch_script_is_one_process(tmp_path):
 
 def test_a_job_that_meets_its_time_limit_is_requeued_although_one_rank_exits_late(tmp_path):
     (python := tmp_path / "python").write_text(
-        f'#!/bin/sh\n"{sys.executable}" "$@"\nstatus=$?\n[ "$SLURM_PROCID" = 1 ] && sleep 60\nexit $status\n'
+        f'#!/bin/sh\n"{sys.executable}" "$@"\nstatus=$?\n[ "$SLURM_PROCID" = 1 ] && exec sleep 60\nexit $status\n'
     )
     python.chmod(0o755)
     options = "--ntasks=2", f"--export=ALL,PYTHON={python}"
