@@ -3,10 +3,12 @@
 import json
 
 import numpy as np
+import pytest
 from support.launching import run
 from support.problems import assert_close, full_recipe
 
 
+@pytest.mark.large
 def test_32_ranks_are_exact_and_none_holds_memory_for_each_of_the_others(tmp_path):
     script = """
         import tracemalloc
@@ -34,6 +36,7 @@ def test_32_ranks_are_exact_and_none_holds_memory_for_each_of_the_others(tmp_pat
     assert_close(np.load(tmp_path / "result.npz"), full_recipe(epochs=2))
 
 
+@pytest.mark.large
 def test_messages_over_2_gib_arrive(tmp_path):
     script = """
         import numpy as np

@@ -66,6 +66,7 @@ def test_a_scripts_own_messages_are_left_alone():
     assert request.wait() == (RANK - 1) % SIZE
 
 
+@pytest.mark.large
 def test_freeing_a_communicator_frees_what_distnet_made_for_it():
     model, x = perceptron(), table(3)[0]
     for _ in range(530):  # four for each would use up MPICH's 2048
